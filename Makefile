@@ -1,0 +1,90 @@
+# make demo        places a few orders on a private stack and prints them as read back from Kafka
+# make dev         leaves that stack up and prints how to connect
+# make test        every test, on real PostgreSQL and Kafka; T='emit:: workers::' picks some, PG=18 a major
+# make test-full   the same at full size, with the slow tests, and on the other majors
+# make bench       the benchmarks beside Debezium; ARGS=--help lists the options
+# make lint        rustfmt, clippy and shellcheck
+# make install     PG_CONFIG=... PREFIX=... [SUDO=sudo]
+
+PG ?= 15
+MAJORS := 15 16 17 18
+PG_CONFIG ?= pg_config
+PREFIX ?= /usr/local
+PROFILE ?= dev
+BENCH_PROFILE ?= release
+
+out := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+cargo_flags := --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--features outbox-relay/failpoints)
+cargo_extension = scripts/build-extension "$$(scripts/need-postgres $(1))"
+files_in = $(shell find $(1) -name target -prune -o -type f -print)
+
+export CARGO_TARGET_DIR := $(CURDIR)/target
+export HARNESS_PG := $(PG)
+export HARNESS_PROFILE := $(PROFILE)
+export HARNESS_TARGET := $(CURDIR)/target
+# The tests mostly wait, so more of them than cores can run at once.
+export RUST_TEST_THREADS ?= 4
+
+MAKEFLAGS += --no-print-directory
+.NOTPARALLEL:
+.SECONDARY:
+.PHONY: help demo dev test test-extension test-full bench run-bench lint install stack tools
+
+help:
+	@sed -n '/^$$/q; s/^# //p' Makefile
+
+demo dev: stack
+	@$(out)/outbox-stack $@
+
+test: stack $(if $(T),,test-extension)
+	cargo test $(cargo_flags) --no-fail-fast $(if $(T),--all-targets) -- $(T) $(if $(HARNESS_FULL),--include-ignored)
+
+# The extension's unit tests, which need no server.
+test-extension: tools
+	$(call cargo_extension,$(PG)) test --profile $(PROFILE) -- $(T)
+
+test-full: $(addprefix postgres-,$(MAJORS))
+	@scripts/need-jars debezium
+	HARNESS_FULL=1 $(MAKE) test
+	for major in $(filter-out $(PG),$(MAJORS)); do $(MAKE) test PG=$$major || exit; done
+
+bench:
+	@$(MAKE) run-bench PROFILE=$(BENCH_PROFILE)
+
+run-bench: stack
+	@scripts/need-jars debezium
+	@$(out)/outbox-benches $(ARGS)
+
+lint: tools
+	@bash -c 'source scripts/common.sh; has shellcheck || need_packages shellcheck'
+	shellcheck -x .ci/run $(shell find scripts -maxdepth 1 -type f)
+	cargo fmt --all --check
+	cargo clippy --all-targets --features outbox-relay/failpoints -- -D warnings
+	$(call cargo_extension,$(PG)) clippy --all-targets -- -D warnings
+
+install: tools
+	scripts/build-extension "$(PG_CONFIG)" build --release --locked
+	cargo build --release --locked -p outbox-relay
+	$(SUDO) scripts/install-extension "$$(command -v "$(PG_CONFIG)")" target/release/liboutbox.so
+	$(SUDO) scripts/install-relay target/release/outbox "$(PREFIX)"
+	@echo "Installed. Set shared_preload_libraries = 'outbox' and wal_level = logical, then restart PostgreSQL."
+
+# Everything that the harness starts.
+stack: tools postgres-$(PG) $(if $(wildcard scripts/build-modules),target/modules/.built)
+	@scripts/need-jars kafka
+	cargo build $(cargo_flags) $(if $(filter dev,$(PROFILE)),--all-targets)
+
+tools:
+	@scripts/need-build-tools
+
+postgres-%: $(out)/outbox-pg%.so
+	@scripts/stage-postgres $* $(PROFILE) $<
+
+# Cargo gives every major's library the same name, so each is kept under its own.
+$(out)/outbox-pg%.so: $(call files_in,extension) Cargo.toml Cargo.lock | tools
+	$(call cargo_extension,$*) build --profile $(PROFILE)
+	@cp $(out)/liboutbox.so $@
+
+target/modules/.built: $(call files_in,$(wildcard guest-sdk)) scripts/build-modules | tools
+	scripts/build-modules
+	@touch $@
