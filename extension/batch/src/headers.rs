@@ -85,7 +85,13 @@ mod tests {
         let headers: Vec<_> = headers.iter().map(|(name, value)| (&**name, value.as_deref())).collect();
         assert_eq!(
             headers,
-            [("z", Some("a\"é")), ("n", Some("12345678901234567890.10")), ("t", Some("true")), ("none", None), ("z", Some(""))]
+            [
+                ("z", Some("a\"é")),
+                ("n", Some("12345678901234567890.10")),
+                ("t", Some("true")),
+                ("none", None),
+                ("z", Some(""))
+            ]
         );
     }
 

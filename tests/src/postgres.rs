@@ -1,0 +1,323 @@
+//! A throw-away PostgreSQL server.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::process::{isolated, signal};
+use crate::{Database, Port, Process, environment, eventually, run, scratch_dir};
+
+/// PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+
+const SETTINGS: &[(&str, &str)] = &[
+    ("shared_preload_libraries", "outbox"),
+    ("wal_level", "logical"),
+    ("listen_addresses", "127.0.0.1"),
+    ("unix_socket_directories", ""),
+    ("max_prepared_transactions", "100"),
+    ("max_worker_processes", "24"),
+    ("log_line_prefix", "%m [%p] %b: "),
+    ("timezone", "UTC"),
+    ("log_timezone", "UTC"),
+    // Tests crash processes, never the kernel.
+    ("fsync", "off"),
+    // Keeps shared memory in the data directory, where a killed server cannot leak it.
+    ("dynamic_shared_memory_type", "mmap"),
+];
+
+#[derive(Clone)]
+pub struct PostgresOptions {
+    major: u32,
+    encoding: String,
+    settings: Vec<(String, String)>,
+}
+
+impl PostgresOptions {
+    /// A line of postgresql.conf. The value needs no quotes.
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    pub fn without_preload(self) -> Self {
+        self.set("shared_preload_libraries", "")
+    }
+
+    /// Another major than the one under test; `make test-full` provides them all.
+    pub fn major(self, major: u32) -> Self {
+        Self { major, ..self }
+    }
+
+    pub fn encoding(self, encoding: &str) -> Self {
+        Self { encoding: encoding.to_owned(), ..self }
+    }
+
+    /// A new cluster that is not running yet, as pg_upgrade wants it.
+    pub async fn init(self) -> Postgres {
+        let server = Postgres::empty(self.major);
+        let mut initdb = server.tool("initdb");
+        initdb.args(["--no-sync", "--auth=trust", "--username=postgres", "--locale=C", "--encoding", &self.encoding]);
+        run(initdb).await.success();
+        let own = self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        for (name, value) in SETTINGS.iter().copied().chain(own) {
+            server.configure(name, value);
+        }
+        server
+    }
+
+    pub async fn start(self) -> Postgres {
+        let mut server = self.init().await;
+        server.start_again().await;
+        server
+    }
+}
+
+/// Trusts every loopback connection. The superuser is `postgres`.
+pub struct Postgres {
+    postmaster: Option<Process>,
+    pub major: u32,
+    pub port: Port,
+    dir: TempDir,
+}
+
+impl Postgres {
+    /// With the library preloaded and `wal_level = logical`, but without `CREATE EXTENSION`.
+    pub async fn start() -> Self {
+        Self::options().start().await
+    }
+
+    pub fn options() -> PostgresOptions {
+        PostgresOptions { major: environment::major(), encoding: "UTF8".to_owned(), settings: Vec::new() }
+    }
+
+    fn empty(major: u32) -> Self {
+        let dir = scratch_dir();
+        if is_root() {
+            chown(&dir, Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        Self { postmaster: None, major, port: Port::reserve(), dir }
+    }
+
+    /// The database `postgres`, as the superuser.
+    pub fn db(&self) -> Database {
+        self.database("postgres", "postgres")
+    }
+
+    pub fn database(&self, name: &str, user: &str) -> Database {
+        Database { url: format!("postgres://{user}@{}/{name}", self.port) }
+    }
+
+    pub async fn create_database(&self, name: &str) -> Database {
+        self.db().run(&format!("CREATE DATABASE \"{name}\"")).await;
+        self.database(name, "postgres")
+    }
+
+    /// A folder that the server and its tools can write to, and the tools' working directory.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir().join("data")
+    }
+
+    /// Everything logged, over all restarts.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.dir().join("log")).unwrap_or_default()).into_owned()
+    }
+
+    pub async fn wait_for_log(&self, text: &str) {
+        eventually(&format!("PostgreSQL logs {text:?}"), async || self.log().contains(text)).await;
+    }
+
+    /// One of PostgreSQL's programs, run as the server's user and aimed at this server.
+    pub fn tool(&self, program: &str) -> Command {
+        let mut command = isolated(environment::postgres_bin(self.major).join(program));
+        command.current_dir(self.dir()).env("HOME", self.dir()).env("LC_ALL", "C").env("PGDATA", self.data_dir());
+        command.env("PGHOST", "127.0.0.1").env("PGPORT", self.port.number.to_string()).env("PGUSER", "postgres");
+        if is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    /// The output of a [tool](Self::tool) that must succeed: `run_tool("pg_dump", &["-Fc", "-f", "dump"])`.
+    pub async fn run_tool(&self, program: &str, arguments: &[&str]) -> String {
+        let mut command = self.tool(program);
+        command.args(arguments);
+        run(command).await.success()
+    }
+
+    pub async fn psql(&self, sql: &str) -> String {
+        self.run_tool("psql", &["-XAtq", "-v", "ON_ERROR_STOP=1", "-c", sql]).await.trim_end().to_owned()
+    }
+
+    /// Adds a line to postgresql.conf, for the next reload or start.
+    pub fn configure(&self, name: &str, value: &str) {
+        let mut file = File::options().append(true).open(self.data_dir().join("postgresql.conf")).unwrap();
+        writeln!(file, "{name} = '{}'", value.replace('\'', "''")).unwrap();
+    }
+
+    /// Changes a setting and [reloads](Self::reload).
+    pub async fn set(&self, name: &str, value: &str) {
+        self.configure(name, value);
+        self.reload().await;
+    }
+
+    /// Returns when new sessions see the new configuration.
+    pub async fn reload(&self) {
+        let before = self.db().text("SELECT pg_conf_load_time()").await;
+        self.postmaster().signal("HUP");
+        self.db().wait_for(&format!("SELECT pg_conf_load_time() > '{before}'")).await;
+    }
+
+    pub fn postmaster(&self) -> &Process {
+        self.postmaster.as_ref().expect("the server is running")
+    }
+
+    /// Starts a stopped server on its old port, and waits until it takes connections.
+    pub async fn start_again(&mut self) {
+        assert!(self.postmaster.is_none(), "the server is already running");
+        let mut command = self.tool("postgres");
+        let name = format!("PostgreSQL at {}", self.port);
+        self.postmaster = Some(Process::spawn(&name, &mut command, &self.dir().join("log"), "QUIT"));
+        self.wait_until_ready().await;
+    }
+
+    async fn wait_until_ready(&self) {
+        eventually("PostgreSQL takes connections", async || {
+            self.postmaster().assert_running();
+            self.db().holds("SELECT true").await
+        })
+        .await;
+    }
+
+    /// A fast shutdown, which must succeed.
+    pub async fn stop(&mut self) {
+        self.postmaster().signal("INT");
+        assert!(self.postmaster().exited().await.success(), "PostgreSQL did not shut down cleanly");
+        self.postmaster = None;
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop().await;
+        self.start_again().await;
+    }
+
+    /// SIGKILL for the postmaster and all its children. The server stays down.
+    pub async fn kill(&mut self) {
+        let postmaster = self.postmaster();
+        // Stopped first, so that it starts no child behind our back.
+        postmaster.freeze();
+        eventually("the postmaster stops", async || state(postmaster.pid()) == Some('T')).await;
+        let children = self.children();
+        children.iter().for_each(|&child| signal(child, "KILL"));
+        postmaster.kill().await;
+        let is_gone = |&pid: &u32| state(pid).is_none_or(|state| state == 'Z');
+        eventually("the server's processes are gone", async || children.iter().all(is_gone)).await;
+        self.postmaster = None;
+
+        // The seventh line names the System V segment, which nothing frees if the server never starts again.
+        let lock_file = fs::read_to_string(self.data_dir().join("postmaster.pid")).unwrap();
+        let mut ipcrm = Command::new("ipcrm");
+        ipcrm.arg("-m").args(lock_file.lines().nth(6).and_then(|line| line.split_whitespace().nth(1)));
+        run(ipcrm).await.success();
+    }
+
+    /// [Kills](Self::kill) the server, starts it, and waits for its recovery.
+    pub async fn crash(&mut self) {
+        self.kill().await;
+        self.start_again().await;
+    }
+
+    /// SIGKILL for one process of a `backend_type`, such as `outbox keeper` or `checkpointer`. The postmaster then
+    /// resets the whole server, and this waits for the recovery.
+    pub async fn crash_backend(&self, backend_type: &str) {
+        let resets = || self.log().matches("all server processes terminated; reinitializing").count();
+        let before = resets();
+        self.signal_backend(backend_type, "KILL").await;
+        eventually("the postmaster resets the server", async || resets() > before).await;
+        self.wait_until_ready().await;
+    }
+
+    /// Waits for a process of a `backend_type`, sends it a signal, and returns its pid.
+    pub async fn signal_backend(&self, backend_type: &str, name: &str) -> u32 {
+        let sql = format!(
+            "SELECT pid FROM pg_stat_activity WHERE backend_type = '{backend_type}' AND pid <> pg_backend_pid()"
+        );
+        let mut pids: Vec<i32> = Vec::new();
+        eventually(&format!("there is a {backend_type}"), async || {
+            pids = self.db().column(&sql).await;
+            !pids.is_empty()
+        })
+        .await;
+        signal(pids[0].cast_unsigned(), name);
+        pids[0].cast_unsigned()
+    }
+
+    /// The pids of the postmaster's children.
+    pub fn children(&self) -> Vec<u32> {
+        let parent = self.postmaster().pid().to_string();
+        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        pids.filter(|&pid| status_field(pid, "PPid:").as_ref() == Some(&parent)).collect()
+    }
+
+    /// A base backup: a server with the same data and settings on a port of its own, not running yet.
+    pub async fn backup(&self) -> Self {
+        self.base_backup(&[]).await
+    }
+
+    /// A running standby that streams from this server, under a name for `synchronous_standby_names`.
+    pub async fn standby(&self, name: &str) -> Self {
+        let mut standby = self.base_backup(&["--write-recovery-conf"]).await;
+        standby.configure("cluster_name", name);
+        standby.start_again().await;
+        let streams = format!("SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = '{name}'");
+        self.db().wait_for(&streams).await;
+        standby
+    }
+
+    async fn base_backup(&self, arguments: &[&str]) -> Self {
+        let copy = Self::empty(self.major);
+        let mut command = self.tool("pg_basebackup");
+        command.args(["--checkpoint=fast", "--no-sync", "--pgdata"]).arg(copy.data_dir()).args(arguments);
+        run(command).await.success();
+        copy
+    }
+
+    pub async fn promote(&self) {
+        assert!(self.db().one::<bool>("SELECT pg_promote(wait_seconds => 120)").await, "the promotion timed out");
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.postmaster.is_some() {
+            let mut psql = self.tool("psql");
+            psql.env("PGCONNECT_TIMEOUT", "10").env("PGOPTIONS", "-c statement_timeout=10s");
+            if let Ok(output) = psql.args(["-Xx", "-c", "TABLE outbox.status"]).output() {
+                let text = [output.stdout, output.stderr].concat();
+                eprintln!("---- outbox.status at {} ----\n{}", self.port, String::from_utf8_lossy(&text));
+            }
+        }
+    }
+}
+
+fn is_root() -> bool {
+    fs::metadata("/proc/self").expect("the harness needs Linux").uid() == 0
+}
+
+fn status_field(pid: u32, name: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+}
+
+fn state(pid: u32) -> Option<char> {
+    status_field(pid, "State:")?.chars().next()
+}
