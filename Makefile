@@ -28,7 +28,7 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev test test-extension test-full bench run-bench lint install stack tools
+.PHONY: help demo dev test test-extension test-sdk test-full bench run-bench lint install stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
@@ -36,12 +36,16 @@ help:
 demo dev: stack
 	@$(out)/outbox-stack $@
 
-test: stack $(if $(T),,test-extension)
+test: stack $(if $(T),,test-extension test-sdk)
 	cargo test $(cargo_flags) --no-fail-fast $(if $(T),--all-targets) -- $(T) $(if $(HARNESS_FULL),--include-ignored)
 
 # The extension's unit tests, which need no server.
 test-extension: tools
 	$(call cargo_extension,$(PG)) test --profile $(PROFILE) -- $(T)
+
+# The unit tests of the guest SDK and the example modules, which run natively.
+test-sdk: tools
+	cd guest-sdk && cargo test --locked -- $(T)
 
 test-full: $(addprefix postgres-,$(MAJORS))
 	@scripts/need-jars debezium
@@ -57,10 +61,11 @@ run-bench: stack
 
 lint: tools
 	@bash -c 'source scripts/common.sh; has shellcheck || need_packages shellcheck'
-	shellcheck -x .ci/run $(shell find scripts -maxdepth 1 -type f)
+	shellcheck -x .ci/run guest-sdk/wasm-cargo $(shell find scripts -maxdepth 1 -type f)
 	cargo fmt --all --check
 	cargo clippy --all-targets --features outbox-relay/failpoints -- -D warnings
 	$(call cargo_extension,$(PG)) clippy --all-targets -- -D warnings
+	cd guest-sdk && cargo fmt --all --check && cargo clippy --locked --all-targets -- -D warnings
 
 install: tools
 	scripts/build-extension "$(PG_CONFIG)" build --release --locked

@@ -164,7 +164,8 @@ FROM outbox._module_versions v LEFT JOIN outbox._chain c USING (name, version);
 COMMENT ON VIEW outbox.modules IS 'Every version of every module. The chain is the enabled ones, in order of step.';
 
 GRANT SELECT ON outbox.modules TO outbox_admin, outbox_monitor;
-GRANT SELECT ON outbox._module_versions, outbox._chain, outbox._chain_changes TO outbox_relay;
+GRANT SELECT ON outbox._module_versions TO outbox_admin, outbox_relay;
+GRANT SELECT ON outbox._chain, outbox._chain_changes TO outbox_relay;
 GRANT EXECUTE ON FUNCTION outbox._chain_version TO outbox_relay;
 GRANT EXECUTE ON FUNCTION
     outbox.upload_module, outbox.enable_module, outbox.disable_module, outbox.drop_module

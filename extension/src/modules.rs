@@ -23,7 +23,9 @@ pub fn define_settings() {
 fn check_module(wasm: Option<&[u8]>) {
     let limit = MAX_MODULE_BYTES.get();
     let (code, detail, hint) = match wasm {
-        None => (PgSqlErrorCode::ERRCODE_NULL_VALUE_NOT_ALLOWED, "It is NULL.".into(), "Pass the bytes of a .wasm file."),
+        None => {
+            (PgSqlErrorCode::ERRCODE_NULL_VALUE_NOT_ALLOWED, "It is NULL.".into(), "Pass the bytes of a .wasm file.")
+        }
         Some(wasm) if wasm.len() > limit as usize => (
             PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
             format!("It has {} bytes, and the limit is {limit}.", wasm.len()),

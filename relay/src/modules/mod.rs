@@ -13,11 +13,13 @@ mod lookups;
 mod records;
 mod sandbox;
 mod slice;
+pub mod trial;
 mod wasi;
 mod worker;
 
 pub use chain::Chain;
 pub use limits::Limits;
+pub use lookups::Lookups;
 
 use crate::record::Record;
 

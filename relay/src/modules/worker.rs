@@ -53,8 +53,8 @@ impl Worker {
     }
 
     /// Starts every instance now, and says why if one cannot start.
-    pub fn start(&mut self) -> Result<(), String> {
-        self.0.iter_mut().try_for_each(|seat| seat.instance().map(drop)).map_err(|fault| bounded(&fault.to_string()))
+    pub fn start(&mut self) -> Result<(), Fault> {
+        self.0.iter_mut().try_for_each(|seat| seat.instance().map(drop))
     }
 
     pub fn run<'a>(&mut self, event: &Event<'a>, routing: &Routing) -> Outcome<'a> {
