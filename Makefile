@@ -75,7 +75,7 @@ install: tools
 	@echo "Installed. Set shared_preload_libraries = 'outbox' and wal_level = logical, then restart PostgreSQL."
 
 # Everything that the harness starts.
-stack: tools postgres-$(PG) $(if $(wildcard scripts/build-modules),target/modules/.built)
+stack: tools postgres-$(PG) target/modules/.built
 	@scripts/need-jars kafka
 	cargo build $(cargo_flags) $(if $(filter dev,$(PROFILE)),--all-targets)
 
@@ -90,6 +90,6 @@ $(out)/outbox-pg%.so: $(call files_in,extension) Cargo.toml Cargo.lock | tools
 	$(call cargo_extension,$*) build --profile $(PROFILE)
 	@cp $(out)/liboutbox.so $@
 
-target/modules/.built: $(call files_in,$(wildcard guest-sdk)) scripts/build-modules | tools
+target/modules/.built: $(call files_in,guest-sdk) scripts/build-modules | tools
 	scripts/build-modules
 	@touch $@
