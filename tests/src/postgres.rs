@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,6 +10,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use crate::process::{isolated, signal};
+use crate::procfs::{children_of, is_root, state};
 use crate::{Database, Port, Process, environment, eventually, run, scratch_dir};
 
 /// PostgreSQL refuses to run as root.
@@ -216,7 +217,7 @@ impl Postgres {
         // Stopped first, so that it starts no child behind our back.
         postmaster.freeze();
         eventually("the postmaster stops", async || state(postmaster.pid()) == Some('T')).await;
-        let children = self.children();
+        let children = children_of(postmaster.pid());
         children.iter().for_each(|&child| signal(child, "KILL"));
         postmaster.kill().await;
         let is_gone = |&pid: &u32| state(pid).is_none_or(|state| state == 'Z');
@@ -261,13 +262,6 @@ impl Postgres {
         pids[0].cast_unsigned()
     }
 
-    /// The pids of the postmaster's children.
-    pub fn children(&self) -> Vec<u32> {
-        let parent = self.postmaster().pid().to_string();
-        let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        pids.filter(|&pid| status_field(pid, "PPid:").as_ref() == Some(&parent)).collect()
-    }
-
     /// A base backup: a server with the same data and settings on a port of its own, not running yet.
     pub async fn backup(&self) -> Self {
         self.base_backup(&[]).await
@@ -307,17 +301,4 @@ impl Drop for Postgres {
             }
         }
     }
-}
-
-fn is_root() -> bool {
-    fs::metadata("/proc/self").expect("the harness needs Linux").uid() == 0
-}
-
-fn status_field(pid: u32, name: &str) -> Option<String> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
-}
-
-fn state(pid: u32) -> Option<char> {
-    status_field(pid, "State:")?.chars().next()
 }

@@ -58,15 +58,19 @@ impl RelayOptions {
         self.env("FAILPOINTS", failpoints)
     }
 
-    /// Unless the test sets a start-up time-out, the relay waits for ever, so that a slow machine cannot fail it.
     pub fn spawn(&self) -> Relay {
+        Relay::spawn(self.command())
+    }
+
+    /// Unless the test sets a start-up time-out, the relay waits for ever, so that a slow machine cannot fail it.
+    pub fn command(&self) -> Command {
         let mut command = outbox(&["relay", "--database-url", &self.database_url, "--brokers", &self.brokers]);
         command.args(self.topic.iter().flat_map(|topic| ["--topic", topic])).args(&self.arguments);
         if !self.arguments.iter().any(|argument| argument.starts_with("--startup-timeout")) {
             command.args(["--startup-timeout", "0s"]);
         }
         command.envs(self.variables.iter().cloned());
-        Relay::spawn(command)
+        command
     }
 }
 

@@ -2,3 +2,4 @@
 
 mod checker;
 mod harness;
+mod main_job;
