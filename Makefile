@@ -28,7 +28,7 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev test test-extension test-sdk test-full bench run-bench lint install stack tools
+.PHONY: help demo dev test test-extension test-sdk test-languages test-full bench run-bench lint install stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
@@ -47,7 +47,11 @@ test-extension: tools
 test-sdk: tools
 	cd guest-sdk && cargo test --locked -- $(T)
 
-test-full: $(addprefix postgres-,$(MAJORS))
+# The JavaScript and Python modules, which need npm and Python.
+test-languages: stack target/modules/.languages
+	cargo test $(cargo_flags) --all-targets -- modules::languages:: --ignored
+
+test-full: $(addprefix postgres-,$(MAJORS)) target/modules/.languages
 	@scripts/need-jars debezium
 	HARNESS_FULL=1 $(MAKE) test
 	for major in $(filter-out $(PG),$(MAJORS)); do $(MAKE) test PG=$$major || exit; done
@@ -86,10 +90,14 @@ postgres-%: $(out)/outbox-pg%.so
 	@scripts/stage-postgres $* $(PROFILE) $<
 
 # Cargo gives every major's library the same name, so each is kept under its own.
-$(out)/outbox-pg%.so: $(call files_in,extension) Cargo.toml Cargo.lock | tools
+$(out)/outbox-pg%.so: $(call files_in,extension guest-sdk/wit) Cargo.toml Cargo.lock | tools
 	$(call cargo_extension,$*) build --profile $(PROFILE)
 	@cp $(out)/liboutbox.so $@
 
 target/modules/.built: $(call files_in,guest-sdk) scripts/build-modules | tools
 	scripts/build-modules
+	@touch $@
+
+target/modules/.languages: $(call files_in,guest-sdk) scripts/build-language-modules
+	scripts/build-language-modules
 	@touch $@
