@@ -83,19 +83,24 @@ pub async fn start(plan: &Plan, postgres: &Postgres, brokers: &str, rest: &Port,
         ("plugin.discovery", "service_load"),
         ("key.converter", STRINGS),
         ("value.converter", STRINGS),
-        ("offset.storage.file.filename", &dir.join("offsets").to_string_lossy()),
-        ("exactly.once.source.support", if plan.exactly_once { "enabled" } else { "disabled" }),
-        ("group.id", &format!("connect-{}", rest.number)),
-        ("config.storage.topic", "connect-configs"),
-        ("config.storage.replication.factor", "1"),
-        ("offset.storage.topic", "connect-offsets"),
-        ("offset.storage.partitions", "1"),
-        ("offset.storage.replication.factor", "1"),
-        ("status.storage.topic", "connect-status"),
-        ("status.storage.partitions", "1"),
-        ("status.storage.replication.factor", "1"),
     ]);
-    fs::write(&worker_file, worker).unwrap();
+    let mode = if plan.exactly_once {
+        properties([
+            ("exactly.once.source.support", "enabled"),
+            ("group.id", &format!("connect-{}", rest.number)),
+            ("config.storage.topic", "connect-configs"),
+            ("config.storage.replication.factor", "1"),
+            ("offset.storage.topic", "connect-offsets"),
+            ("offset.storage.partitions", "1"),
+            ("offset.storage.replication.factor", "1"),
+            ("status.storage.topic", "connect-status"),
+            ("status.storage.partitions", "1"),
+            ("status.storage.replication.factor", "1"),
+        ])
+    } else {
+        properties([("offset.storage.file.filename", &*dir.join("offsets").to_string_lossy())])
+    };
+    fs::write(&worker_file, worker + &mode).unwrap();
     fs::write(&connector_file, connector(plan, postgres).to_string()).unwrap();
 
     let mut command = java(newest_java(), "WARN");
@@ -107,7 +112,11 @@ pub async fn start(plan: &Plan, postgres: &Postgres, brokers: &str, rest: &Port,
     }
     let process = Process::spawn("Debezium", &mut command, &dir.join("log"), "KILL");
     if plan.exactly_once {
-        eventually("Connect takes the connector", async || post(&connector_file, rest).await).await;
+        eventually("Connect takes the connector", async || {
+            process.assert_running();
+            post(&connector_file, rest).await
+        })
+        .await;
     }
     eventually("Debezium streams", async || {
         process.assert_running();

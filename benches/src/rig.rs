@@ -170,6 +170,7 @@ async fn stack(plan: &Plan, kafka: &Kafka) -> Stack {
         .set("dynamic_shared_memory_type", "posix")
         .set("shared_buffers", "1GB")
         .set("max_wal_size", "8GB")
+        .set("default_toast_compression", "lz4")
         .set("wal_sender_timeout", "0");
     if plan.table_reader || plan.system == System::Poller {
         options = options.set("wal_level", "replica");

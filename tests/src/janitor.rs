@@ -6,7 +6,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
@@ -46,6 +46,10 @@ fn reachable_dir(prefix: &str, parent: PathBuf) -> TempDir {
 /// A folder that goes when it is dropped or the process ends.
 pub fn scratch_dir() -> TempDir {
     reachable_dir("", JANITOR.folder.clone())
+}
+
+pub fn folder() -> &'static Path {
+    &JANITOR.folder
 }
 
 fn entry(pid: u32) -> PathBuf {

@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
 use crate::process::isolated;
-use crate::{PATIENCE, Port, Process, Proxy, environment, eventually, run, scratch_dir};
+use crate::{PATIENCE, Port, Process, Proxy, environment, eventually, janitor, run, scratch_dir};
 
 /// Trades peak speed for a quick start.
 const QUICK_JVM: &[&str] = &["-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
@@ -23,6 +23,8 @@ const QUICK_JVM: &[&str] = &["-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLeve
 pub fn java(program: impl AsRef<OsStr>, level: &str) -> Command {
     let mut command = isolated(program);
     command.arg("-cp").arg(environment::jars("kafka").join("*"));
+    // Its compression libraries unpack themselves there, and a killed JVM leaves them behind.
+    command.arg(format!("-Djava.io.tmpdir={}", janitor::folder().display()));
     command.args(["-XX:-UsePerfData", &format!("-Dlog4j2.level={level}")]);
     command
 }
