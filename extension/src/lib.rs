@@ -1,1 +1,14 @@
+//! The outbox extension: `emit()`, and the workers that turn commits into batches.
 
+mod decoder;
+mod emit;
+mod keeper;
+mod launcher;
+mod layout;
+mod modules;
+mod pg;
+mod registry;
+mod relay_support;
+mod settings;
+
+pgrx::pg_module_magic!();

@@ -1,0 +1,90 @@
+//! The symbols that PostgreSQL looks up in the library, other than plain SQL functions.
+
+use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
+use pgrx::{pg_extern, pg_guard};
+
+use super::{Arguments, hooks, registry, shared, slot, worker};
+use crate::emit::{PayloadType, emit};
+use crate::registry::Database;
+use crate::{decoder, keeper, launcher, settings};
+
+#[pg_guard]
+pub extern "C-unwind" fn _PG_init() {
+    settings::define();
+    // SAFETY: The prefix is a C string. This makes a misspelt setting an error.
+    unsafe { pg_sys::MarkGUCPrefixReserved(c"outbox".as_ptr()) };
+    hooks::install_for_emit();
+    // SAFETY: A plain global.
+    if unsafe { pg_sys::process_shared_preload_libraries_in_progress } {
+        shared::install();
+        hooks::install_for_workers();
+        worker::register_launcher();
+    }
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut pg_sys::OutputPluginCallbacks) {
+    // SAFETY: PostgreSQL passes a zeroed struct to fill.
+    slot::init_plugin(unsafe { &mut *callbacks });
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn outbox_launcher_main(_argument: Datum) {
+    launcher::run(registry().expect("workers start only when the library is preloaded"));
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn outbox_keeper_main(argument: Datum) {
+    let (oid, _) = worker::unpack(argument);
+    let database = entry_of(oid);
+    worker::start(&database.keeper, Some(oid));
+    worker::noting_errors(&database.keeper_problem, "keeper", || keeper::run(database));
+}
+
+#[pg_guard]
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn outbox_decoder_main(argument: Datum) {
+    let (oid, queue) = worker::unpack(argument);
+    let database = entry_of(oid);
+    worker::start(&database.decoder, Some(oid));
+    worker::noting_errors(&database.decoder_problem, "decoder", || decoder::run(database, queue));
+}
+
+fn entry_of(oid: pg_sys::Oid) -> &'static Database {
+    registry().and_then(|registry| registry.database(oid)).unwrap_or_else(|| worker::exit())
+}
+
+/// Returns bytes, which are laid out like text, so that the id stays in the database's encoding.
+fn call_emit(call: FunctionCallInfo, payload_type: PayloadType) -> Vec<u8> {
+    // SAFETY: `emit` reads the arguments as sql/21_emit.sql declares them for that payload type.
+    let arguments = unsafe { Arguments::new(call) };
+    emit(&arguments, payload_type)
+}
+
+#[pg_extern(sql = false)]
+fn emit_text(call: FunctionCallInfo) -> Vec<u8> {
+    call_emit(call, PayloadType::Text)
+}
+
+#[pg_extern(sql = false)]
+fn emit_json(call: FunctionCallInfo) -> Vec<u8> {
+    call_emit(call, PayloadType::Json)
+}
+
+#[pg_extern(sql = false)]
+fn emit_jsonb(call: FunctionCallInfo) -> Vec<u8> {
+    call_emit(call, PayloadType::Jsonb)
+}
+
+#[pg_extern(sql = false)]
+fn emit_bytes(call: FunctionCallInfo) -> Vec<u8> {
+    call_emit(call, PayloadType::Bytea)
+}
+
+#[pg_extern(sql = false)]
+fn emit_tombstone(call: FunctionCallInfo) -> Vec<u8> {
+    call_emit(call, PayloadType::Tombstone)
+}

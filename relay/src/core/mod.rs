@@ -1,0 +1,5 @@
+//! The rules for order, failure and resuming. Nothing here owns a socket or a clock.
+
+pub mod breaker;
+pub mod cursor;
+pub mod holds;

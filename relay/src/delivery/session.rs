@@ -1,0 +1,120 @@
+//! Taking over a stream: the lease, then Kafka's producer id, then the cursor.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use uuid::Uuid;
+
+use super::lease::Lease;
+use super::pump::Pump;
+use super::source::Source;
+use super::store::{Acquired, Store};
+use super::{Misfit, Relay};
+use crate::cli::printable;
+use crate::core::breaker::Breaker;
+use crate::core::cursor::Cursor;
+use crate::failpoint::{self, Step};
+use crate::kafka::{Sink, StateReader, StateTopic, Topics};
+
+const STANDBY_POLL: Duration = Duration::from_millis(500);
+/// An active relay writes its cursor at least this often.
+pub const HEARTBEAT: Duration = Duration::from_secs(2);
+const HEARTBEAT_WATCH: Duration = Duration::from_secs(5);
+
+impl Relay<'_> {
+    /// Returns `Ok` when the relay is stopping, or needs a new producer.
+    pub(super) fn session(&mut self) -> Result<()> {
+        self.health.new_session();
+        self.chain.invalidate();
+        let lease_id = Uuid::new_v4();
+        let store = self.runtime.block_on(Store::connect(&self.options.database, lease_id))?;
+        let Some((stream, server)) = self.stand_by(&store)? else { return Ok(()) };
+        let mut lease = Lease::keep(store, &self.health, self.runtime);
+        let result = self.deliver(&mut lease, lease_id, stream, Cursor { server, relay: self.id, ..Cursor::default() });
+        // A task's failure is the cause of whatever failed after it.
+        let result = result.map_err(|error| self.health.check().err().unwrap_or(error));
+        if let Err(error) = &result {
+            self.health.note(format!("{error:#}"));
+        }
+        self.runtime.block_on(lease.release());
+        result
+    }
+
+    fn stand_by(&mut self, store: &Store) -> Result<Option<(Uuid, String)>> {
+        let name = format!("{}:{}", gethostname::gethostname().display(), std::process::id());
+        let mut logged = String::new();
+        while !self.health.is_stopping() {
+            match self.runtime.block_on(store.acquire(&name))? {
+                Acquired::Lease { stream, server } => return Ok(Some((stream, server))),
+                Acquired::Standby(reason) if reason != logged => {
+                    tracing::info!("on standby: {}", printable(&reason));
+                    (logged, self.started) = (reason, true);
+                }
+                Acquired::Standby(_) => self.health.sleep(STANDBY_POLL),
+            }
+        }
+        Ok(None)
+    }
+
+    fn deliver(&mut self, lease: &mut Lease, lease_id: Uuid, stream: Uuid, mut cursor: Cursor) -> Result<()> {
+        let Self { options, runtime, ref health, .. } = *self;
+        let state = StateTopic::of(stream);
+        let sink = Sink::new(&options.kafka, options.delivery, &state.name, &self.topic_limits, health)?;
+        let topics = Topics::new(&options.kafka, runtime, &mut self.topic_limits)?;
+        topics.prepare_state_topic(&state.name, &sink)?;
+
+        let reader = state.reader(&options.kafka, health)?;
+        refuse_to_be_a_clone(&reader, &cursor, health)?;
+        // Fencing cannot be undone, so only a relay that has just seen its lease does it.
+        runtime.block_on(lease.confirm())?;
+        failpoint::pass(Step::BeforeFence);
+        sink.fence().map_err(|error| {
+            topics.obstacle_to_transactions(&sink).map_or(error, |obstacle| Misfit(obstacle).into())
+        })?;
+        let stored = reader.cursor()?;
+        drop(reader);
+
+        (cursor.position, cursor.batch) = runtime.block_on(lease.store.resume(stored.as_ref()))?;
+        cursor.round = stored.and_then(|stored| stored.round);
+        let fetcher = runtime.block_on(Store::connect(&options.database, lease_id))?;
+        tracing::info!("delivering the stream {stream} from position {}", cursor.position);
+        self.started = true;
+        let source = Source::start(fetcher, cursor.position, health, runtime);
+        let pump = Pump {
+            runtime,
+            health,
+            routing: &options.routing,
+            chain: &mut self.chain,
+            chain_version: 0,
+            holds: runtime.block_on(lease.store.holds())?,
+            breaker: Breaker::new(options.pause_after_failures),
+            last_error: String::new(),
+            retries_due: false,
+            heartbeat_due: Instant::now(),
+            committed: cursor.position,
+            delivery: options.delivery,
+            lease,
+            sink,
+            topics,
+            state: &state,
+            cursor,
+        };
+        pump.run(source)
+    }
+}
+
+/// A copy of the database has the same stream id. Its relay must not fence the original's.
+fn refuse_to_be_a_clone(reader: &StateReader, own: &Cursor, health: &super::Health) -> Result<()> {
+    let Some((offset, _)) = reader.last_heartbeat()?.filter(|(_, last)| last.is_foreign_to(own)) else { return Ok(()) };
+    health.sleep(HEARTBEAT_WATCH);
+    ensure!(!health.is_stopping(), "stopped while watching another server's heartbeat");
+    match reader.last_heartbeat()?.filter(|(later, last)| *later > offset && last.is_foreign_to(own)) {
+        Some((_, last)) => Err(Misfit(format!(
+            "this database is a clone: another PostgreSQL server ({}) is delivering the same stream to this Kafka \
+             cluster; point this relay at another cluster, or stop the other one",
+            last.server
+        ))
+        .into()),
+        None => Ok(()),
+    }
+}

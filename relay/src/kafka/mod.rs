@@ -1,0 +1,16 @@
+//! Everything that talks to Kafka.
+
+mod config;
+mod sink;
+mod state;
+mod topics;
+
+pub use config::{Delivery, KafkaOptions};
+pub use sink::Sink;
+pub use state::{StateReader, StateTopic};
+pub use topics::{TopicLimits, Topics};
+
+/// The topics that hold cursors, which no event may go to.
+const STATE_PREFIX: &str = "outbox.state.";
+/// How long one question to a broker may take.
+const REQUEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

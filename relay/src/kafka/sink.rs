@@ -1,0 +1,224 @@
+//! The producer. Any error is final for it: whether a commit happened is then unknown, so the
+//! caller drops it, and the next one fences it and reads the cursor again.
+
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use rdkafka::ClientContext;
+use rdkafka::client::Client;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::message::{DeliveryResult, Header, Message, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
+
+use super::config::{Complaints, Delivery, KafkaOptions};
+use super::topics::TopicLimits;
+use crate::delivery::Health;
+use crate::record::Record;
+
+/// A wait for Kafka shows in the status after the first, and ends the session after the second.
+const WORRY_AFTER: Duration = Duration::from_secs(3);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+
+const DEFAULTS: [(&str, &str); 10] = [
+    ("partitioner", "murmur2_random"),
+    ("compression.type", "lz4"),
+    // Batches form from what piles up behind the requests in flight.
+    ("linger.ms", "0"),
+    ("queue.buffering.max.kbytes", "16384"),
+    ("queue.buffering.max.messages", "32768"),
+    // Each record is checked against its own topic's limit instead.
+    ("message.max.bytes", "1000000000"),
+    ("batch.size", "524288"),
+    ("retry.backoff.ms", "10"),
+    ("topic.metadata.propagation.max.ms", "10000"),
+    ("transaction.timeout.ms", "30000"),
+];
+
+#[derive(Default)]
+pub struct Reports {
+    complaints: Complaints,
+    refusal: OnceLock<String>,
+}
+
+impl ClientContext for Reports {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.complaints.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.complaints.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        if let Err((error, record)) = result {
+            self.refusal.get_or_init(|| format!("Kafka did not take a record for {}: {error}", record.topic()));
+        }
+    }
+}
+
+pub struct Sink<'a> {
+    producer: BaseProducer<Reports>,
+    delivery: Delivery,
+    health: &'a Health,
+    /// When the first record since the last commit was sent.
+    opened: Option<Instant>,
+    /// The most that the producer puts in one request for a partition, and in its queue.
+    pub batch_bytes: usize,
+    pub queue_bytes: usize,
+}
+
+impl<'a> Sink<'a> {
+    /// Fences nobody yet.
+    pub fn new(
+        options: &KafkaOptions,
+        delivery: Delivery,
+        id: &str,
+        limits: &TopicLimits,
+        health: &'a Health,
+    ) -> Result<Self> {
+        let mut config = options.client_config(&DEFAULTS)?;
+        // A refused record must stop the producer, or its aggregate's next one could overtake it.
+        config.set("enable.idempotence", "true").set("enable.gapless.guarantee", "true");
+        config.set("delivery.report.only.error", "true");
+        match delivery {
+            Delivery::ExactlyOnce => config.set("transactional.id", id),
+            Delivery::AtLeastOnce => config.set("message.timeout.ms", "0"),
+        };
+        let number = |name: &str| config.get(name).unwrap_or_default().parse::<usize>();
+        let (batch_bytes, queue_bytes) =
+            (number("batch.size")?.min(limits.smallest), number("queue.buffering.max.kbytes")? << 10);
+        let producer = config.set("batch.size", batch_bytes.to_string()).create_with_context(Reports::default())?;
+        Ok(Self { producer, delivery, health, opened: None, batch_bytes, queue_bytes })
+    }
+
+    pub fn client(&self) -> &Client<Reports> {
+        self.producer.client()
+    }
+
+    pub fn explain(&self, problem: impl std::fmt::Display) -> String {
+        (0..100).for_each(|_| self.producer.poll(Duration::ZERO));
+        self.producer.context().complaints.explain(problem)
+    }
+
+    /// Ends every earlier producer of this stream, and settles the transaction that it left open.
+    pub fn fence(&self) -> Result<()> {
+        match self.delivery {
+            Delivery::ExactlyOnce => {
+                self.call("start transactions", GIVE_UP_AFTER / 2, || self.producer.init_transactions(CALL_TIMEOUT))
+            }
+            Delivery::AtLeastOnce => Ok(()),
+        }
+    }
+
+    pub fn open_for(&self) -> Option<Duration> {
+        self.opened.map(|opened| opened.elapsed())
+    }
+
+    /// Waits while the queue is full, so that no later record gets ahead.
+    pub fn send(&mut self, record: &Record) -> Result<()> {
+        if self.opened.is_none() {
+            if self.delivery == Delivery::ExactlyOnce {
+                self.producer.begin_transaction().context("Kafka cannot begin a transaction")?;
+            }
+            self.opened = Some(Instant::now());
+        }
+        let headers = record
+            .headers
+            .iter()
+            .fold(OwnedHeaders::new_with_capacity(record.headers.len()), |headers, (key, value)| {
+                headers.insert(Header { key, value: value.as_deref() })
+            });
+        let mut unsent = Some(BaseRecord::<[u8], [u8]> {
+            partition: record.partition,
+            key: record.key.as_deref(),
+            payload: record.value.as_deref(),
+            headers: Some(headers),
+            ..BaseRecord::to(&record.topic)
+        });
+        self.wait_until("take records", || match unsent.take().map(|record| self.producer.send(record)) {
+            Some(Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), record))) => {
+                unsent = Some(record);
+                Ok(false)
+            }
+            Some(Err((error, _))) => {
+                self.poll()?;
+                bail!(self.explain(format!("Kafka did not take a record for {}: {error}", record.topic)))
+            }
+            _ => Ok(true),
+        })
+    }
+
+    /// Returns when all that was sent is stored. It does not commit.
+    pub fn flush(&self) -> Result<()> {
+        self.wait_until("acknowledge records", || Ok(self.producer.in_flight_count() == 0))?;
+        self.poll()
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        // The commit's own flush would poll in steps of 100 ms.
+        self.flush()?;
+        if self.opened.take().is_some() && self.delivery == Delivery::ExactlyOnce {
+            self.call("commit", GIVE_UP_AFTER, || self.producer.commit_transaction(CALL_TIMEOUT))?;
+        }
+        self.producer.context().complaints.set(None);
+        Ok(())
+    }
+
+    fn poll(&self) -> Result<()> {
+        self.producer.poll(Duration::ZERO);
+        if let Some(refusal) = self.producer.context().refusal.get() {
+            bail!("{refusal}");
+        }
+        self.client().fatal_error().map_or(Ok(()), |(_, reason)| Err(anyhow!("the Kafka producer failed: {reason}")))
+    }
+
+    fn wait_until(&self, task: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+        if done()? {
+            return Ok(());
+        }
+        let started = Instant::now();
+        loop {
+            self.poll()?;
+            self.bear_with(task, started, GIVE_UP_AFTER)?;
+            // The client's own waits count in whole milliseconds, which is longer than a round trip.
+            std::thread::sleep((started.elapsed() / 4).clamp(Duration::from_micros(100), Duration::from_millis(10)));
+            if done()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Repeats a transactional call, which resumes where it timed out.
+    fn call(&self, task: &str, patience: Duration, call: impl Fn() -> KafkaResult<()>) -> Result<()> {
+        let started = Instant::now();
+        loop {
+            match call() {
+                Err(KafkaError::Transaction(error)) if error.is_retriable() => {
+                    self.bear_with(task, started, patience)?
+                }
+                result => {
+                    return result.map_err(|error| anyhow!(self.explain(format!("Kafka did not {task}: {error}"))));
+                }
+            }
+        }
+    }
+
+    fn bear_with(&self, task: &str, started: Instant, patience: Duration) -> Result<()> {
+        self.health.check()?;
+        if started.elapsed() >= WORRY_AFTER {
+            let problem = self.explain(format_args!("Kafka does not {task}"));
+            if started.elapsed() >= patience || self.health.is_stopping() {
+                bail!(problem);
+            }
+            self.health.stalled(problem);
+        }
+        Ok(())
+    }
+}
