@@ -104,7 +104,7 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     Ok(())
 }
 
-/// The first signal lets the relay finish what it has fetched. A second one ends it at once.
+/// The first signal lets the relay commit and acknowledge what it has sent. A second one ends it at once.
 fn stop_on_signals(health: &Arc<Health>, runtime: &Handle) -> Result<()> {
     let _context = runtime.enter();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {

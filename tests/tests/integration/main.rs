@@ -1,5 +1,9 @@
 //! Every test that needs a server, in one binary so that they share one broker. Run them with `make test`.
 
 mod checker;
+mod dead_letters;
+mod delivery;
+mod emit;
 mod harness;
 mod main_job;
+mod workers;
