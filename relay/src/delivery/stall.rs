@@ -47,7 +47,10 @@ impl Pump<'_> {
             let unseen = events.iter().rev().take_while(|(position, _)| *position > sampled_until);
             let sample: Vec<Event> = unseen.take(SAMPLE).map(|(_, event)| *event).collect();
             sampled_until = sampled_until.max(newest.end_position);
-            balance = (balance + self.rehearse(&sample)?).max(-(SAMPLE as i64));
+            if !sample.is_empty() {
+                // Older samples count for less, so that a long pause does not take long to leave.
+                balance = balance / 2 + self.rehearse(&sample)?;
+            }
             if balance > 0 {
                 self.breaker.trust_until(sampled_until);
                 break;

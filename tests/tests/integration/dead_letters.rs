@@ -148,7 +148,7 @@ async fn a_broken_module_pauses_the_relay_until_it_is_replaced() {
         relay.kill().await;
         let relay = stack.relay().spawn();
         relay.wait_for_log("paused because").await;
-        assert!(stack.db.holds("SELECT dead_letters <= 20 AND pending_events >= 4800 FROM outbox.status").await);
+        assert!(stack.db.holds("SELECT dead_letters <= 20 AND pending_events >= 4500 FROM outbox.status").await);
 
         stack.db.run(MENDED).await;
         stack.drained().await;
