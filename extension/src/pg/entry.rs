@@ -18,7 +18,11 @@ pub extern "C-unwind" fn _PG_init() {
     if unsafe { pg_sys::process_shared_preload_libraries_in_progress } {
         shared::install();
         hooks::install_for_workers();
-        worker::register_launcher();
+        // pg_upgrade copies files that must not change, into a cluster where nothing else may use up xids or OIDs.
+        // SAFETY: A plain global, set from the command line.
+        if !unsafe { pg_sys::IsBinaryUpgrade } {
+            worker::register_launcher();
+        }
     }
 }
 
