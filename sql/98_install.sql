@@ -7,7 +7,8 @@ BEGIN
     INSERT INTO outbox._installation VALUES (own);
     INSERT INTO outbox._stream (installation) VALUES (own);
     EXECUTE format($sql$
-        CREATE MATERIALIZED VIEW outbox._installed_%1$s AS SELECT true AS complete;
+        CREATE MATERIALIZED VIEW outbox._installed_%1$s AS
+            SELECT EXISTS (SELECT FROM outbox._stream WHERE installation = %1$s) AS follows_data;
         ALTER EXTENSION outbox DROP MATERIALIZED VIEW outbox._installed_%1$s;
         ALTER MATERIALIZED VIEW outbox._installed_%1$s DEPENDS ON EXTENSION outbox;
         ALTER EXTENSION outbox DROP TABLE outbox.events_%1$s;
