@@ -97,6 +97,11 @@ impl Store {
         let version = version.ok_or_else(|| {
             Misfit(format!("the database {name:?} has no outbox extension; run CREATE EXTENSION outbox"))
         })?;
+        // The server too must notice a dead peer, or its backend would keep a snapshot and a connection slot.
+        let keepalives =
+            "SELECT set_config('tcp_keepalives_idle', '10', false), set_config('tcp_keepalives_interval', '5', false),
+                              set_config('tcp_user_timeout', '30s', false)";
+        store.one(keepalives, &[]).await?;
         let protocol: i32 = store.one("SELECT outbox._protocol()", &[]).await.map_err(name_missing_role)?.get(0);
         if protocol != PROTOCOL_VERSION {
             let own = env!("CARGO_PKG_VERSION");
