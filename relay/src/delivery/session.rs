@@ -37,6 +37,10 @@ impl Relay<'_> {
             self.health.note(format!("{error:#}"));
         }
         self.runtime.block_on(lease.release());
+        if result.is_err() {
+            // The fault may be this relay's alone, so a standby gets its turn first.
+            self.health.sleep(STANDBY_POLL);
+        }
         result
     }
 
