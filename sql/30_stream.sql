@@ -3,10 +3,15 @@
 CREATE TABLE outbox._stream (
     id                  uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     installation        bigint NOT NULL,
+    created_in          text NOT NULL DEFAULT outbox._database_identity(),
     -- Every event up to this position is in Kafka or among the dead letters.
     acknowledged        bigint NOT NULL DEFAULT 0,
+    -- The dead letters up to this position were stored in this database's history.
+    parked              bigint NOT NULL DEFAULT 0,
     paused              boolean NOT NULL DEFAULT false,
     lease               uuid,
+    -- A lease does not outlive its server, though a pooler may keep the relay's connection open.
+    server_start        timestamptz,
     relay               text,
     relay_pid           integer,
     relay_backend_start timestamptz,

@@ -71,27 +71,31 @@ END $$;
 
 -- Decides where delivery goes on, given the cursor that Kafka has, or NULLs.
 CREATE FUNCTION outbox._resume(
-    held uuid, cursor_position bigint, cursor_batch uuid, cursor_round uuid,
+    held uuid, cursor_position bigint, cursor_batch uuid, cursor_round uuid, cursor_parked bigint,
     OUT resume_position bigint, OUT resume_batch uuid, OUT warning text
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$
+DECLARE
+    stream outbox._stream := outbox._lock_lease(held);
 BEGIN
-    resume_position := (outbox._lock_lease(held)).acknowledged;
+    resume_position := stream.acknowledged;
     IF cursor_position IS NULL AND resume_position > 0 THEN
         warning := format('Kafka has no cursor for this stream, so delivery resumed from the database''s '
             'acknowledgement at position %s', resume_position);
     ELSIF cursor_position > resume_position THEN
         IF cursor_batch = (SELECT id FROM outbox._batches WHERE end_position >= cursor_position ORDER BY end_position LIMIT 1)
+            -- A backup can have the batch and lack the dead letters that were parked from it.
+            AND cursor_parked <= greatest(stream.acknowledged, stream.parked)
         THEN
             resume_position := cursor_position;
         ELSE
-            warning := format('history was rewound: this database never issued Kafka''s cursor at position %s, so '
+            warning := format('history was rewound: this database lacks what led to Kafka''s cursor at position %s, so '
                 'delivery resumed from position %s and some events may repeat', cursor_position, resume_position);
         END IF;
     END IF;
     SELECT id INTO resume_batch FROM outbox._batches WHERE end_position >= resume_position ORDER BY end_position LIMIT 1;
-    UPDATE outbox._stream SET acknowledged = resume_position, notice = coalesce(warning, notice),
-        noticed_at = CASE WHEN warning IS NULL THEN noticed_at ELSE now() END;
+    UPDATE outbox._stream SET acknowledged = resume_position, parked = least(parked, resume_position),
+        notice = coalesce(warning, notice), noticed_at = CASE WHEN warning IS NULL THEN noticed_at ELSE now() END;
 
     DELETE FROM outbox._dead_letters WHERE position > resume_position OR round = cursor_round;
     UPDATE outbox._dead_letters SET round = NULL WHERE round IS NOT NULL;

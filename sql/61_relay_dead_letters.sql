@@ -27,12 +27,13 @@ BEGIN ATOMIC
     INSERT INTO outbox._holds SELECT DISTINCT * FROM parked ON CONFLICT DO NOTHING;
 END;
 
--- Records why parked events failed, and holds their aggregates.
+-- Records why parked events failed, and holds their aggregates. It follows every _park(), and completes it.
 CREATE FUNCTION outbox._blame(
     held uuid, positions bigint[], errors bytea[], modules text[], module_versions integer[], tries integer[]
 ) RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 BEGIN ATOMIC
     SELECT outbox._lock_lease(held);
+    UPDATE outbox._stream SET parked = greatest(parked, (SELECT max(position) FROM outbox._dead_letters));
     WITH blamed AS (
         UPDATE outbox._dead_letters AS letter
         SET error = outbox._message(failure.error), module = failure.module, module_version = failure.version,

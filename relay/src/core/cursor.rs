@@ -13,6 +13,8 @@ pub struct Cursor {
     pub position: i64,
     /// The batch that holds that position. Only the database that made the batch knows its id.
     pub batch: Option<Uuid>,
+    /// The last position that went to the dead letters. A database that was rewound to before that lacks them.
+    pub parked: i64,
     /// The last round of retries that committed.
     pub round: Option<Uuid>,
     /// The PostgreSQL server and the relay process that wrote this.
@@ -40,6 +42,12 @@ impl Cursor {
         serde_json::from_value(content).context(DAMAGED)
     }
 
+    /// Goes on from where the database says, given the cursor that Kafka has.
+    pub fn resume(&mut self, stored: Option<&Self>, position: i64, batch: Option<Uuid>) {
+        (self.position, self.batch) = (position, batch);
+        (self.parked, self.round) = stored.map_or((0, None), |stored| (stored.parked.min(position), stored.round));
+    }
+
     /// Whether this may come from a live relay of another copy of the database.
     pub fn is_foreign_to(&self, own: &Self) -> bool {
         self.server != own.server && self.relay != own.relay
@@ -55,7 +63,7 @@ mod tests {
     proptest! {
         #[test]
         fn survives_json_and_no_prefix_reads_as_one(position: i64, batch: Option<u128>, round: Option<u128>, server: String, cut: prop::sample::Index) {
-            let cursor = Cursor { position, batch: batch.map(Uuid::from_u128), round: round.map(Uuid::from_u128), server, relay: Uuid::nil() };
+            let cursor = Cursor { position, parked: position / 2, batch: batch.map(Uuid::from_u128), round: round.map(Uuid::from_u128), server, relay: Uuid::nil() };
             let json = cursor.to_json();
             prop_assert_eq!(Cursor::from_json(&json).unwrap(), cursor);
             prop_assert!(Cursor::from_json(&json[..cut.index(json.len())]).is_err());

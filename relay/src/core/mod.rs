@@ -3,3 +3,6 @@
 pub mod breaker;
 pub mod cursor;
 pub mod holds;
+pub mod sift;
+#[cfg(test)]
+mod simulation;

@@ -10,10 +10,11 @@ use super::Health;
 use super::lease::Lease;
 use super::session::HEARTBEAT;
 use super::source::Source;
-use super::store::{Batch, Placed};
+use super::store::Batch;
 use crate::core::breaker::Breaker;
 use crate::core::cursor::Cursor;
 use crate::core::holds::Holds;
+use crate::core::sift::Placed;
 use crate::failpoint::{self, Step};
 use crate::kafka::{Delivery, Sink, StateTopic, Topics};
 use crate::modules::Chain;
@@ -106,9 +107,7 @@ impl Pump<'_> {
                 self.await_standbys()?;
                 failpoint::pass(Step::AfterPark);
             }
-            if let Some((position, _)) = rest[..sifted.done].last() {
-                (self.cursor.position, self.cursor.batch) = (*position, Some(batch.id));
-            }
+            sifted.advance(&mut self.cursor, rest, batch.id);
             rest = &rest[sifted.done..];
             let is_due =
                 Instant::now() >= self.heartbeat_due || self.sink.open_for().is_some_and(|age| age >= MAX_TRANSACTION);

@@ -9,9 +9,9 @@ use anyhow::Result;
 use uuid::Uuid;
 
 use super::pump::{Flow, Pump};
-use super::sift::Halt;
-use super::store::{Letter, Placed};
+use super::store::Letter;
 use crate::core::holds::Holds;
+use crate::core::sift::{Halt, Placed};
 use crate::failpoint::{self, Step};
 
 impl Pump<'_> {
@@ -43,9 +43,7 @@ impl Pump<'_> {
         // Within a round, only what fails in it holds anything.
         self.holds = Holds::default();
         let sifted = self.sift(letters)?;
-        let mut parked = sifted.parked.iter().map(|(position, _)| *position).peekable();
-        let positions = letters[..sifted.done].iter().map(|(position, _)| *position);
-        let sent: Vec<i64> = positions.filter(|position| parked.next_if_eq(position).is_none()).collect();
+        let sent = sifted.sent(letters);
         if !sent.is_empty() {
             let round = Uuid::new_v4();
             self.runtime.block_on(self.lease.store.mark_round(round, &sent))?;

@@ -78,8 +78,8 @@ impl Relay<'_> {
         let stored = reader.cursor()?;
         drop(reader);
 
-        (cursor.position, cursor.batch) = runtime.block_on(lease.store.resume(stored.as_ref()))?;
-        cursor.round = stored.and_then(|stored| stored.round);
+        let (position, batch) = runtime.block_on(lease.store.resume(stored.as_ref()))?;
+        cursor.resume(stored.as_ref(), position, batch);
         let fetcher = runtime.block_on(Store::connect(&options.database, lease_id))?;
         tracing::info!("delivering the stream {stream} from position {}", cursor.position);
         self.started = true;

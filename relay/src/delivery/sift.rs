@@ -1,35 +1,14 @@
-//! Decides the fate of each event, in order: sent, failed, or held behind one that failed.
+//! Turns events into records and sends them, as the rules in `core::sift` allow.
 
 use anyhow::Result;
 use outbox_batch::Event;
 
 use super::pump::Pump;
-use super::store::Placed;
 use crate::cli::printable;
+use crate::core::sift::{Attempt, Halt, Placed, Sifted, Slice};
+use crate::kafka::{Sink, Topics};
 use crate::modules::{Failure, Outcome};
 use crate::record::Record;
-
-/// Modules may stop early, and what they leave is looked at again, so a slice must not be long.
-const MAX_SLICE: usize = 2048;
-
-#[derive(Default)]
-pub struct Sifted<'a> {
-    /// How many of the first events have a fate. Those that are not parked are sent.
-    pub done: usize,
-    pub parked: Vec<Placed<'a>>,
-    pub failures: Vec<(i64, Failure)>,
-    pub halt: Option<Halt>,
-}
-
-/// Why the next event cannot have a fate yet.
-pub enum Halt {
-    /// A module is not able to run, for this reason.
-    Wait(String),
-    /// Nearly everything fails, the last like this.
-    Tripped(String),
-    /// A topic takes only smaller batches than the producer makes.
-    NewProducer,
-}
 
 enum Candidate<'a> {
     Plain(Record<'a>),
@@ -46,70 +25,47 @@ impl<'a> Candidate<'a> {
             Self::Failed(_) | Self::Wait(_) => &[],
         }
     }
+
+    /// An event's records go all or none.
+    fn failure(&self, topics: &Topics, sink: &Sink) -> Option<Failure> {
+        match self {
+            Self::Failed(failure) => Some(failure.clone()),
+            _ => self.records().iter().find_map(|record| topics.refusal(record, sink)).map(refused),
+        }
+    }
 }
 
 impl Pump<'_> {
     /// Sends what may be sent of the first events. The caller stores the rest of their fates.
     pub(super) fn sift<'e>(&mut self, events: &[Placed<'e>]) -> Result<Sifted<'e>> {
-        let events = &events[..events.len().min(MAX_SLICE)];
-        let was_held: Vec<bool> = events.iter().map(|(_, event)| self.holds.contains(event)).collect();
-        let free: Vec<Event> =
-            events.iter().zip(&was_held).filter(|(_, held)| !**held).map(|((_, event), _)| *event).collect();
-        let candidates = self.candidates(&free)?;
+        let slice = Slice::of(events, &self.holds);
+        let candidates = self.candidates(&slice.free())?;
         self.topics.prepare(candidates.iter().flat_map(Candidate::records), &self.sink)?;
-        let mut sifted = Sifted::default();
         if !self.topics.fit(&self.sink) {
-            sifted.halt = Some(Halt::NewProducer);
-            return Ok(sifted);
+            return Ok(Sifted { halt: Some(Halt::NewProducer), ..Sifted::default() });
         }
-        let mut candidates = candidates.iter();
-        for (&(position, event), was_held) in events.iter().zip(was_held) {
-            let candidate = if was_held { None } else { candidates.next() };
-            match candidate {
-                None if !was_held => break,
-                Some(candidate) if sifted.failures.is_empty() || !self.holds.contains(&event) => {
-                    if let Candidate::Wait(reason) = candidate {
-                        sifted.halt = Some(Halt::Wait(reason.clone()));
-                        break;
-                    }
-                    match self.failure_of(candidate) {
-                        None => {
-                            candidate.records().iter().try_for_each(|record| self.sink.send(record))?;
-                            self.breaker.succeeded();
-                        }
-                        Some(failure) => {
-                            let (id, error) = (printable(event.id), printable(&failure.error));
-                            tracing::warn!("the event {id:.100} is a dead letter: {error}");
-                            if !matches!(candidate, Candidate::Plain(_)) {
-                                self.breaker.failed(position);
-                            }
-                            self.holds.insert(event.aggregate_type, event.aggregate_id);
-                            self.last_error.clone_from(&failure.error);
-                            sifted.failures.push((position, failure));
-                            sifted.parked.push((position, event));
-                        }
-                    }
-                }
-                _ => {
-                    self.breaker.held(position);
-                    sifted.parked.push((position, event));
-                }
+        slice.sift(&candidates, &mut self.holds, &mut self.breaker, |event, candidate| {
+            if let Candidate::Wait(reason) = candidate {
+                return Ok(Attempt::Wait(reason.clone()));
             }
-            sifted.done += 1;
-            if self.breaker.is_tripped() {
-                sifted.halt = Some(Halt::Tripped(self.last_error.clone()));
-                break;
-            }
-        }
-        Ok(sifted)
+            let Some(failure) = candidate.failure(&self.topics, &self.sink) else {
+                candidate.records().iter().try_for_each(|record| self.sink.send(record))?;
+                return Ok(Attempt::Sent);
+            };
+            let (id, error) = (printable(event.id), printable(&failure.error));
+            tracing::warn!("the event {id:.100} is a dead letter: {error}");
+            self.last_error.clone_from(&failure.error);
+            Ok(if let Candidate::Plain(_) = candidate { Attempt::Refused(failure) } else { Attempt::Failed(failure) })
+        })
     }
 
     /// Tries the first events and sends nothing. Returns how many more would pass than fail.
     pub(super) fn rehearse(&mut self, events: &[Event]) -> Result<i64> {
         let candidates = self.candidates(events)?;
         self.topics.prepare(candidates.iter().flat_map(Candidate::records), &self.sink)?;
-        let passes =
-            |candidate: &Candidate| !matches!(candidate, Candidate::Wait(_)) && self.failure_of(candidate).is_none();
+        let passes = |candidate: &Candidate| {
+            !matches!(candidate, Candidate::Wait(_)) && candidate.failure(&self.topics, &self.sink).is_none()
+        };
         Ok(candidates.iter().map(|candidate| if passes(candidate) { 1 } else { -1 }).sum())
     }
 
@@ -132,14 +88,6 @@ impl Pump<'_> {
             Outcome::Wait(reason) => Candidate::Wait(reason),
         };
         Ok(self.chain.run(events, routing).into_iter().zip(events).map(candidate).collect())
-    }
-
-    /// An event's records go all or none.
-    fn failure_of(&self, candidate: &Candidate) -> Option<Failure> {
-        match candidate {
-            Candidate::Failed(failure) => Some(failure.clone()),
-            _ => candidate.records().iter().find_map(|record| self.topics.refusal(record, &self.sink)).map(refused),
-        }
     }
 }
 

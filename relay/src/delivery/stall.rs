@@ -6,7 +6,7 @@ use anyhow::Result;
 use outbox_batch::Event;
 
 use super::pump::{Flow, Pump, place};
-use super::sift::Halt;
+use crate::core::sift::Halt;
 
 const POLL: Duration = Duration::from_millis(500);
 const SAMPLE: usize = 16;
@@ -17,7 +17,7 @@ impl Pump<'_> {
         match halt {
             Halt::NewProducer => Ok(Flow::End),
             Halt::Wait(reason) => self.idle(reason),
-            Halt::Tripped(error) => self.pause(&error),
+            Halt::Tripped => self.pause(&self.last_error.clone()),
         }
     }
 

@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::Misfit;
 use crate::core::cursor::Cursor;
 use crate::core::holds::Holds;
+use crate::core::sift::Placed;
 use crate::database::Database;
 use crate::modules::Failure;
 
@@ -53,9 +54,6 @@ impl Batch {
         Entries::unpack(self.row.get("body")).with_context(|| format!("cannot read the batch at {}", self.end_position))
     }
 }
-
-/// An event and its position in the stream.
-pub type Placed<'a> = (i64, Event<'a>);
 
 /// A dead letter that is released for a retry.
 pub struct Letter(Row);
@@ -143,8 +141,8 @@ impl Store {
     pub async fn resume(&self, cursor: Option<&Cursor>) -> Result<(i64, Option<Uuid>)> {
         let (position, batch, round) =
             (cursor.map(|c| c.position), cursor.and_then(|c| c.batch), cursor.and_then(|c| c.round));
-        let row =
-            self.one("SELECT * FROM outbox._resume($1, $2, $3, $4)", &[&self.lease, &position, &batch, &round]).await?;
+        let (sql, parked) = ("SELECT * FROM outbox._resume($1, $2, $3, $4, $5)", cursor.map(|c| c.parked));
+        let row = self.one(sql, &[&self.lease, &position, &batch, &round, &parked]).await?;
         if let Some(warning) = row.get::<_, Option<&str>>("warning") {
             tracing::warn!("{warning}");
         }
