@@ -1,3 +1,8 @@
+CREATE FUNCTION outbox._database_identity() RETURNS text LANGUAGE sql STABLE
+RETURN (
+    SELECT format('%s/%s', system_identifier, oid) FROM pg_control_system(), pg_database
+    WHERE datname = current_database());
+
 -- The stream's identity, how far it is delivered, and which relay delivers it.
 -- It has one row, but for a moment after a restore.
 CREATE TABLE outbox._stream (

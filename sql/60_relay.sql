@@ -24,7 +24,7 @@ AS $$
 DECLARE
     stream outbox._stream;
 BEGIN
-    SELECT * INTO stream FROM outbox._stream WHERE lease = held;
+    SELECT * INTO stream FROM outbox._stream WHERE lease = held AND server_start = pg_postmaster_start_time();
     IF NOT FOUND OR EXISTS (SELECT FROM outbox._foreign_markers()) THEN
         RAISE 'this relay no longer holds the lease' USING ERRCODE = 'object_not_in_prerequisite_state';
     END IF;
@@ -60,13 +60,15 @@ BEGIN
         standby_reason := format('the relay %s holds the lease', stream.relay);
         RETURN;
     END IF;
+    -- A copy of a stream that no relay has served, as from a template, is a stream of its own.
+    stream_id := CASE WHEN stream.relay IS NULL AND stream.created_in <> outbox._database_identity()
+        THEN gen_random_uuid() ELSE stream.id END;
     UPDATE outbox._stream
-    SET lease = wanted, relay = outbox._message(name), reported_at = clock_timestamp(), relay_pid = pg_backend_pid(),
+    SET id = stream_id, lease = wanted, server_start = pg_postmaster_start_time(), reported_at = clock_timestamp(),
+        relay = outbox._message(name), relay_pid = pg_backend_pid(),
         relay_backend_start = (SELECT backend_start FROM pg_stat_get_activity(pg_backend_pid()));
-    stream_id := stream.id;
-    -- A physical clone has the same system identifier and OIDs, but not the same start time.
-    SELECT format('%s/%s/%s', system_identifier, oid, extract(epoch FROM pg_postmaster_start_time())) INTO server
-    FROM pg_control_system(), pg_database WHERE datname = current_database();
+    -- A physical clone has the same identity, but not the same start time.
+    server := format('%s/%s', outbox._database_identity(), extract(epoch FROM pg_postmaster_start_time()));
 END $$;
 
 -- Decides where delivery goes on, given the cursor that Kafka has, or NULLs.
