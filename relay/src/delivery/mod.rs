@@ -69,6 +69,8 @@ struct Relay<'a> {
     topic_limits: TopicLimits,
     /// It has delivered or stood by, so its set-up is right.
     started: bool,
+    /// It found that its database is a clone of one that is being delivered.
+    met_original: bool,
 }
 
 pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
@@ -82,6 +84,7 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
         chain: Chain::new(&options.limits, &options.database, runtime.clone())?,
         topic_limits: TopicLimits { smallest: usize::MAX, creations_left: options.max_new_topics },
         started: false,
+        met_original: false,
     };
     stop_on_signals(&relay.health, runtime)?;
     let backoff =

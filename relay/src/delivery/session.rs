@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use uuid::Uuid;
 
 use super::lease::Lease;
 use super::pump::Pump;
 use super::source::Source;
 use super::store::{Acquired, Store};
-use super::{Misfit, Relay};
+use super::{Health, Misfit, Relay};
 use crate::cli::printable;
 use crate::core::breaker::Breaker;
 use crate::core::cursor::Cursor;
@@ -20,6 +20,8 @@ const STANDBY_POLL: Duration = Duration::from_millis(500);
 /// An active relay writes its cursor at least this often.
 pub const HEARTBEAT: Duration = Duration::from_secs(2);
 const HEARTBEAT_WATCH: Duration = Duration::from_secs(5);
+/// A relay that has met the original must not take over whenever that restarts.
+const KNOWN_CLONE_WATCH: Duration = Duration::from_secs(120);
 
 impl Relay<'_> {
     /// Returns `Ok` when the relay is stopping, or needs a new producer.
@@ -68,7 +70,7 @@ impl Relay<'_> {
         topics.prepare_state_topic(&state.name, &sink)?;
 
         let reader = state.reader(&options.kafka, health)?;
-        refuse_to_be_a_clone(&reader, &cursor, health)?;
+        refuse_to_be_a_clone(&reader, &cursor, &mut self.met_original, health)?;
         // Fencing cannot be undone, so only a relay that has just seen its lease does it.
         runtime.block_on(lease.confirm())?;
         failpoint::pass(Step::BeforeFence);
@@ -108,17 +110,23 @@ impl Relay<'_> {
 }
 
 /// A copy of the database has the same stream id. Its relay must not fence the original's.
-fn refuse_to_be_a_clone(reader: &StateReader, own: &Cursor, health: &super::Health) -> Result<()> {
-    let Some((offset, _)) = reader.last_heartbeat()?.filter(|(_, last)| last.is_foreign_to(own)) else { return Ok(()) };
-    health.sleep(HEARTBEAT_WATCH);
-    ensure!(!health.is_stopping(), "stopped while watching another server's heartbeat");
-    match reader.last_heartbeat()?.filter(|(later, last)| *later > offset && last.is_foreign_to(own)) {
-        Some((_, last)) => Err(Misfit(format!(
-            "this database is a clone: another PostgreSQL server ({}) is delivering the same stream to this Kafka \
-             cluster; point this relay at another cluster, or stop the other one",
-            last.server
-        ))
-        .into()),
-        None => Ok(()),
+fn refuse_to_be_a_clone(reader: &StateReader, own: &Cursor, met_original: &mut bool, health: &Health) -> Result<()> {
+    let foreign_heartbeat = || anyhow::Ok(reader.last_heartbeat()?.filter(|(_, last)| last.is_foreign_to(own)));
+    if let Some((offset, _)) = foreign_heartbeat()? {
+        let deadline = Instant::now() + if *met_original { KNOWN_CLONE_WATCH } else { HEARTBEAT_WATCH };
+        while Instant::now() < deadline {
+            health.sleep(HEARTBEAT / 2);
+            ensure!(!health.is_stopping(), "stopped while watching another server's heartbeat");
+            if let Some((_, last)) = foreign_heartbeat()?.filter(|(later, _)| *later > offset) {
+                *met_original = true;
+                bail!(Misfit(format!(
+                    "this database is a clone: another PostgreSQL server ({}) is delivering the same stream to this \
+                     Kafka cluster; point this relay at another cluster, or stop the other one",
+                    last.server
+                )));
+            }
+        }
     }
+    *met_original = false;
+    Ok(())
 }
