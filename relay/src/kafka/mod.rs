@@ -8,7 +8,7 @@ mod topics;
 pub use config::{Delivery, KafkaOptions};
 pub use sink::Sink;
 pub use state::{StateReader, StateTopic};
-pub use topics::{TopicLimits, Topics};
+pub use topics::{TopicLimits, Topics, illegal as illegal_topic};
 
 /// The topics that hold cursors, which no event may go to.
 const STATE_PREFIX: &str = "outbox.state.";

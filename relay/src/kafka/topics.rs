@@ -221,7 +221,7 @@ fn setting<'a>(settings: &'a ConfigResource, name: &str) -> Option<&'a str> {
     settings.get(name)?.value.as_deref()
 }
 
-fn illegal(name: &str) -> Option<&'static str> {
+pub fn illegal(name: &str) -> Option<&'static str> {
     if matches!(name, "" | "." | "..") || name.len() > MAX_TOPIC_BYTES || !name.chars().all(is_topic_char) {
         Some("a name has 1 to 249 ASCII letters, digits, '.', '_' and '-'")
     } else {

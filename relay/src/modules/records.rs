@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use super::bindings::{Change, HeaderParam, Input, Output};
 use super::fault::Fault;
+use crate::kafka::illegal_topic;
 use crate::record::Record;
 
 const ID: &str = "id";
@@ -60,6 +61,9 @@ pub fn apply(output: Output, record: &mut Record) -> Result<(), Fault> {
         }
     }
     if let Some(topic) = output.topic {
+        if let Some(reason) = illegal_topic(&topic) {
+            return Err(Fault::Crashed(format!("chose {topic:.300?}, which is not a legal topic name: {reason}")));
+        }
         record.topic = topic.into();
     }
     if let Some(partition) = output.partition {

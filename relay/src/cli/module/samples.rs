@@ -93,7 +93,14 @@ impl Sample<'_> {
 }
 
 pub async fn recent(database: &Database, count: i64) -> Result<Entries> {
-    let source = "(SELECT * FROM outbox.events ORDER BY created_at DESC LIMIT $1) recent ORDER BY created_at";
+    // The table has no index, so this reads one segment after another, from the newest, until it has enough.
+    let source = r"(
+        SELECT newest.*
+        FROM (SELECT substring(relid::text FROM '\d+$')::bigint AS number
+              FROM pg_partition_tree('outbox.events') WHERE isleaf ORDER BY number DESC) segments,
+        LATERAL (SELECT * FROM outbox.events WHERE segment = number ORDER BY created_at DESC, ordinal DESC LIMIT $1) newest
+        LIMIT $1
+    ) recent ORDER BY created_at, ordinal";
     from_rows(database, source, &count).await?.context("outbox.events is empty")
 }
 
@@ -108,7 +115,8 @@ async fn from_rows(database: &Database, source: &str, parameter: &(dyn ToSql + S
                 schema_version::bigint, headers::text, payload::text, payload_bytes
          FROM {source}"
     );
-    let rows = database.connect().await?.query(&query, &[parameter]).await?;
+    let rows =
+        database.connect().await.context("these events need --database-url")?.query(&query, &[parameter]).await?;
     let mut entries = Entries::default();
     for row in &rows {
         let json = row.get::<_, Option<&str>>(7).map(|json| Payload::Json(json.as_bytes()));

@@ -23,6 +23,8 @@ use crate::routing::Routing;
 const TIMING: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
+// Events from a file need no database.
+#[command(mut_arg("database_url", |url| url.required(false).default_value("").hide_default_value(true)))]
 pub struct Test {
     #[command(flatten)]
     source: Source,
