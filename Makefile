@@ -45,7 +45,7 @@ test-extension: tools
 
 # The unit tests of the guest SDK and the example modules, which run natively.
 test-sdk: tools
-	cd guest-sdk && cargo test --locked -- $(T)
+	cd guest-sdk && cargo test --target-dir ../target/guest --locked -- $(T)
 
 # The JavaScript and Python modules, which need npm and Python.
 test-languages: stack target/modules/.languages

@@ -6,4 +6,5 @@ mod delivery;
 mod emit;
 mod harness;
 mod main_job;
+mod modules;
 mod workers;
