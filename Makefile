@@ -2,6 +2,7 @@
 # make dev         leaves that stack up and prints how to connect
 # make test        every test, on real PostgreSQL and Kafka; T='emit:: workers::' picks some, PG=18 a major
 # make test-full   the same at full size, with the slow tests, and on the other majors
+# make chaos       random faults under load for 20 minutes, from a printed seed; ARGS=--help lists the options
 # make bench       the benchmarks beside Debezium; ARGS=--help lists the options
 # make lint        rustfmt, clippy and shellcheck
 # make install     PG_CONFIG=... PREFIX=... [SUDO=sudo]
@@ -28,7 +29,7 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev test test-extension test-sdk test-languages test-full bench run-bench lint install stack tools
+.PHONY: help demo dev test test-extension test-sdk test-languages test-full chaos bench run-bench lint install stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
@@ -55,6 +56,9 @@ test-full: $(addprefix postgres-,$(MAJORS)) target/modules/.languages
 	@scripts/need-jars debezium
 	HARNESS_FULL=1 $(MAKE) test
 	for major in $(filter-out $(PG),$(MAJORS)); do $(MAKE) test PG=$$major || exit; done
+
+chaos: stack
+	@$(out)/outbox-chaos $(ARGS)
 
 bench:
 	@$(MAKE) run-bench PROFILE=$(BENCH_PROFILE)

@@ -16,5 +16,8 @@ pub enum Step {
 /// With `FAILPOINTS=AfterCommit=return` the process ends here with no clean-up, as if killed.
 #[cfg_attr(not(feature = "failpoints"), allow(unused_variables))]
 pub fn pass(step: Step) {
-    fail::fail_point!(&format!("{step:?}"), |_| std::process::abort());
+    fail::fail_point!(&format!("{step:?}"), |_| {
+        eprintln!("aborting at the failpoint {step:?}");
+        std::process::abort()
+    });
 }

@@ -20,6 +20,7 @@ for pid in $(ls); do kill -s "$(cat "$pid")" "$pid"; kill -s CONT "$pid"; done 2
 for pid in $(ls); do
     for _ in $(seq 100); do grep -qs '^State:.[^Z]' "/proc/$pid/status" || break; sleep 0.1; done
 done
+grep -o "$1/[^ ]*" /proc/mounts | xargs -r umount --lazy
 rm -rf "$1"
 "#;
 

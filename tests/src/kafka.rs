@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rdkafka::ClientConfig;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewTopic, ResourceSpecifier, TopicReplication};
 use rdkafka::client::DefaultClientContext;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
@@ -224,6 +224,13 @@ impl Kafka {
             NewTopic { config: settings.to_vec(), ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1)) };
         self.admin().create_topics([&topic], &admin_options()).await.unwrap().remove(0).expect("create the topic");
         eventually("the topic is there", async || self.topics().await.iter().any(|topic| topic == name)).await;
+    }
+
+    /// Makes `max.message.bytes` the topic's only setting.
+    pub async fn limit_topic(&self, name: &str, bytes: usize) {
+        let bytes = bytes.to_string();
+        let change = AlterConfig::new(ResourceSpecifier::Topic(name)).set("max.message.bytes", &bytes);
+        self.admin().alter_configs([&change], &admin_options()).await.unwrap().remove(0).expect("alter the topic");
     }
 
     pub async fn delete_topic(&self, name: &str) {

@@ -19,6 +19,7 @@
 //! | [`Kafka`] | Reading topics back, and private clusters whose brokers can be killed |
 //! | [`Relay`] | The `outbox` binary: arguments, failpoints, signals, its log |
 //! | [`Proxy`] | A network that is slow, cut or black-holed |
+//! | [`Chaos`] | All of those faults at random |
 //! | [`Load`], [`Stack::check`] | Concurrent writers, and the [`Verdict`] on what became of their events |
 //! | [`eventually`], [`Database::wait_for`] | Waiting on a condition, up to [`PATIENCE`] |
 //!
@@ -29,6 +30,7 @@
 //! `make test` builds and provisions what this starts. `T=` picks tests and `PG=` the major. Under `make test-full`,
 //! [`scale`] picks the full sizes and `#[ignore]`d tests run too.
 
+mod chaos;
 mod checker;
 mod consumer;
 mod database;
@@ -46,6 +48,7 @@ mod relay;
 mod stack;
 mod wait;
 
+pub use chaos::Chaos;
 pub use checker::{Checker, Verdict, digest};
 pub use consumer::{Isolation, Record};
 pub use database::{Database, Session};
@@ -58,7 +61,7 @@ pub use port::Port;
 pub use postgres::{Postgres, PostgresOptions};
 pub use process::{Finished, Process, run};
 pub use procfs::{children_of, status_field};
-pub use proxy::{Link, Proxy};
+pub use proxy::{Link, Proxy, is_kafka_commit};
 pub use relay::{Relay, RelayOptions, outbox};
 pub use stack::Stack;
 pub use wait::{PATIENCE, eventually, eventually_within, in_time};

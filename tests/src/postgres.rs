@@ -184,6 +184,7 @@ impl Postgres {
 
     /// Starts a stopped server on its old port, and waits until it takes connections.
     pub async fn start_again(&mut self) {
+        self.postmaster.take_if(|postmaster| postmaster.exit_status().is_some());
         assert!(self.postmaster.is_none(), "the server is already running");
         let mut command = self.tool("postgres");
         let name = format!("PostgreSQL at {}", self.port);
@@ -274,6 +275,16 @@ impl Postgres {
         standby.start_again().await;
         let streams = format!("SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = '{name}'");
         self.db().wait_for(&streams).await;
+        standby
+    }
+
+    /// A [standby](Self::standby) that has every commit so far, and that later ones wait for.
+    pub async fn synchronous_standby(&self, name: &str) -> Self {
+        let standby = self.standby(name).await;
+        self.set("synchronous_standby_names", name).await;
+        let written = self.db().text("SELECT pg_current_wal_flush_lsn()").await;
+        let in_sync = format!("SELECT sync_state = 'sync' AND flush_lsn >= '{written}' FROM pg_stat_replication");
+        self.db().wait_for(&in_sync).await;
         standby
     }
 

@@ -1,6 +1,7 @@
 //! A TCP proxy that plays a bad network.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
@@ -23,9 +24,19 @@ pub enum Link {
     BlackHole,
 }
 
+type Trigger = Box<dyn FnMut(&[u8]) -> bool + Send>;
+
+struct Network {
+    link: watch::Sender<Link>,
+    target: Mutex<String>,
+    /// Connections of an earlier era pass nothing.
+    era: AtomicU64,
+    trigger: Mutex<Option<Trigger>>,
+}
+
 pub struct Proxy {
     pub port: Arc<Port>,
-    link: watch::Sender<Link>,
+    network: Arc<Network>,
     task: JoinHandle<()>,
 }
 
@@ -37,20 +48,41 @@ impl Proxy {
 
     pub(crate) async fn listen(port: Arc<Port>, target: &Port) -> Self {
         let listener = TcpListener::bind(port.to_string()).await.unwrap();
-        let (link, current) = watch::channel(Link::Up);
-        let target = target.to_string();
+        let (link, target) = (watch::Sender::new(Link::Up), target.to_string().into());
+        let network = Arc::new(Network { link, target, era: 0.into(), trigger: None.into() });
+        let shared = network.clone();
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                connections.spawn(connect(client, target.clone(), current.clone()));
+                connections.spawn(shared.clone().connect(client));
                 while connections.try_join_next().is_some() {}
             }
         });
-        Self { port, link, task }
+        Self { port, network, task }
     }
 
     pub fn set(&self, link: Link) {
-        self.link.send_replace(link);
+        self.network.trigger.lock().unwrap().take();
+        self.network.link.send_replace(link);
+    }
+
+    pub fn link(&self) -> Link {
+        *self.network.link.borrow()
+    }
+
+    /// New connections go there.
+    pub fn retarget(&self, target: &Port) {
+        *self.network.target.lock().unwrap() = target.to_string();
+    }
+
+    /// Leaves the present connections half-open for good, as a firewall does that forgets them. New ones work.
+    pub fn strand(&self) {
+        self.network.era.fetch_add(1, SeqCst);
+    }
+
+    /// Passes on the first request that `is_last` accepts, and becomes a black hole before the reply.
+    pub fn black_hole_after(&self, is_last: impl FnMut(&[u8]) -> bool + Send + 'static) {
+        *self.network.trigger.lock().unwrap() = Some(Box::new(is_last));
     }
 }
 
@@ -60,42 +92,57 @@ impl Drop for Proxy {
     }
 }
 
-async fn connect(client: TcpStream, target: String, mut link: watch::Receiver<Link>) -> io::Result<()> {
-    let server = TcpStream::connect(target).await?;
-    client.set_nodelay(true)?;
-    server.set_nodelay(true)?;
-    let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
-    let (up, down) = (forward(from_client, to_server, link.clone()), forward(from_server, to_client, link.clone()));
-    tokio::select! {
-        biased;
-        _ = link.wait_for(|&link| link == Link::Cut) => {}
-        _ = up => {}
-        _ = down => {}
-    }
-    Ok(())
+/// Whether these bytes begin Kafka's `EndTxn` request, which commits a transaction.
+pub fn is_kafka_commit(request: &[u8]) -> bool {
+    matches!(request, [0, 0, 0, _, 0, 26, ..])
 }
 
-async fn forward(mut from: OwnedReadHalf, mut to: OwnedWriteHalf, mut link: watch::Receiver<Link>) {
-    // Reading runs ahead of writing, so that a delay does not limit the bandwidth.
-    let (sender, mut in_flight) = mpsc::channel(1024);
-    let read = async move {
-        let mut buffer = vec![0; 64 << 10];
-        while let Ok(length @ 1..) = from.read(&mut buffer).await {
-            sender.send((Instant::now(), buffer[..length].to_vec())).await.ok();
+impl Network {
+    async fn connect(self: Arc<Self>, client: TcpStream) -> io::Result<()> {
+        let (target, era) = (self.target.lock().unwrap().clone(), self.era.load(SeqCst));
+        let server = TcpStream::connect(target).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let ((from_client, to_client), (from_server, to_server)) = (client.into_split(), server.into_split());
+        let mut link = self.link.subscribe();
+        tokio::select! {
+            biased;
+            _ = link.wait_for(|&link| link == Link::Cut) => {}
+            _ = self.forward(from_client, to_server, era, true) => {}
+            _ = self.forward(from_server, to_client, era, false) => {}
         }
-        drop(sender);
-        std::future::pending().await
-    };
-    let write = async {
-        loop {
-            let chunk = in_flight.recv().await;
-            let current = *link.wait_for(|&link| link != Link::BlackHole).await.ok()?;
-            let (sent, bytes) = chunk?;
-            if let Link::Delayed(delay) = current {
-                sleep_until(sent + delay).await;
+        Ok(())
+    }
+
+    async fn forward(&self, mut from: OwnedReadHalf, mut to: OwnedWriteHalf, era: u64, are_requests: bool) {
+        // Reading runs ahead of writing, so that a delay does not limit the bandwidth.
+        let (sender, mut in_flight) = mpsc::channel(1024);
+        let read = async move {
+            let mut buffer = vec![0; 64 << 10];
+            while let Ok(length @ 1..) = from.read(&mut buffer).await {
+                sender.send((Instant::now(), buffer[..length].to_vec())).await.ok();
             }
-            to.write_all(&bytes).await.ok()?;
-        }
-    };
-    let _: Option<()> = tokio::select! { never = read => never, closed = write => closed };
+            drop(sender);
+            std::future::pending().await
+        };
+        let write = async {
+            let mut link = self.link.subscribe();
+            loop {
+                let chunk = in_flight.recv().await;
+                let current = *link.wait_for(|&link| link != Link::BlackHole).await.ok()?;
+                if self.era.load(SeqCst) != era {
+                    std::future::pending::<()>().await;
+                }
+                let (sent, bytes) = chunk?;
+                if let Link::Delayed(delay) = current {
+                    sleep_until(sent + delay).await;
+                }
+                if are_requests && self.trigger.lock().unwrap().take_if(|is_last| is_last(&bytes)).is_some() {
+                    self.link.send_replace(Link::BlackHole);
+                }
+                to.write_all(&bytes).await.ok()?;
+            }
+        };
+        let _: Option<()> = tokio::select! { never = read => never, closed = write => closed };
+    }
 }

@@ -86,6 +86,11 @@ impl Relay {
         let dir = scratch_dir();
         Self { process: Process::spawn("the relay", &mut command, &dir.path().join("log"), "KILL"), _dir: dir }
     }
+
+    /// Whether `outbox.status` calls it so.
+    pub fn is_named(&self, name: &str) -> bool {
+        name.ends_with(&format!(":{}", self.pid()))
+    }
 }
 
 impl Deref for Relay {

@@ -78,6 +78,16 @@ impl Stack {
         .await;
     }
 
+    /// Waits until delivery has passed all that is committed now. Writers must be running.
+    pub async fn caught_up(&self) {
+        self.db.wait_for(&self.caught_up_query().await).await;
+    }
+
+    pub(crate) async fn caught_up_query(&self) -> String {
+        let committed = self.db.text("SELECT delivered_events + pending_events FROM outbox.status").await;
+        format!("SELECT delivered_events > {committed} FROM outbox.status")
+    }
+
     /// What is in this stack's topics now, by topic, partition and offset.
     pub async fn records(&self, isolation: Isolation) -> Vec<Record> {
         self.kafka.read_matching(|name| name.starts_with(&self.topic_prefix), isolation).await

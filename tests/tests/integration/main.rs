@@ -4,6 +4,7 @@ mod checker;
 mod dead_letters;
 mod delivery;
 mod emit;
+mod faults;
 mod harness;
 mod main_job;
 mod modules;

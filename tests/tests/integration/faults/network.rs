@@ -1,0 +1,91 @@
+//! The links on both sides of the relay fail.
+
+use outbox_tests::{Link, Proxy, Relay, RelayOptions, is_kafka_commit};
+
+use super::*;
+
+struct Network {
+    stack: Stack,
+    postgres: Proxy,
+    kafka: Proxy,
+}
+
+impl Network {
+    async fn start() -> Self {
+        let stack = private_stack().await;
+        Self { postgres: Proxy::to(&stack.postgres.port).await, kafka: stack.kafka.proxies().await.remove(0), stack }
+    }
+
+    fn relay(&self, arguments: &[&str]) -> Relay {
+        let url = format!("postgres://relay@{}/postgres", self.postgres.port);
+        RelayOptions::new(&url, &self.kafka.port.to_string()).args(arguments).spawn()
+    }
+
+    /// Each fault lasts until the status shows it.
+    async fn break_each_link(&self) {
+        let writers = writers(&self.stack).await;
+        for link in [Link::Cut, Link::BlackHole].repeat(scale(1, 3)) {
+            for (proxy, symptom) in [(&self.postgres, "state = 'no_relay'"), (&self.kafka, "problem LIKE '%Kafka%'")] {
+                self.stack.caught_up().await;
+                status(&self.stack, "state = 'ok'").await;
+                proxy.set(link);
+                status(&self.stack, symptom).await;
+                proxy.set(Link::Up);
+            }
+        }
+        writers.stop().await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_link_is_cut_and_black_holed() {
+    let network = Network::start().await;
+    let _relay = network.relay(&[]);
+    network.break_each_link().await;
+    assert_exactly_once(&network.stack).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "make test-full"]
+async fn each_link_of_an_at_least_once_relay_is_cut_and_black_holed() {
+    let network = Network::start().await;
+    let _relay = network.relay(AT_LEAST_ONCE);
+    network.break_each_link().await;
+    assert_at_least_once(&network.stack).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn half_open_connections_are_given_up() {
+    let network = Network::start().await;
+    let (_relay, writers) = (network.relay(&[]), writers(&network.stack).await);
+    for proxy in [&network.postgres, &network.kafka] {
+        network.stack.caught_up().await;
+        proxy.strand();
+    }
+    network.stack.caught_up().await;
+    writers.stop().await;
+    assert_exactly_once(&network.stack).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_succeeds_and_reports_an_error() {
+    const MARK: &str = "the reply to this commit is lost";
+    let network = Network::start().await;
+    let Network { stack, kafka, .. } = &network;
+    let _relay = network.relay(&["-X", "compression.type=none"]);
+    emit(&stack.db, "1", 1).await;
+    stack.drained().await;
+
+    let mut is_sent = false;
+    kafka.black_hole_after(move |request| {
+        is_sent |= String::from_utf8_lossy(request).contains(MARK);
+        is_sent && is_kafka_commit(request)
+    });
+    let lease = stack.db.text("SELECT lease FROM outbox._stream").await;
+    emit(&stack.db, MARK, 10).await;
+    stack.db.wait_for(&format!("SELECT lease IS DISTINCT FROM '{lease}' FROM outbox._stream")).await;
+    assert_eq!(stack.records(Isolation::ReadCommitted).await.len(), 11);
+    assert_eq!(stack.db.text("SELECT pending_events FROM outbox.status").await, "10");
+    kafka.set(Link::Up);
+    assert_exactly_once(stack).await;
+}
