@@ -55,7 +55,7 @@ SELECT pg_extension_config_dump('outbox._batches', '');
 
 -- The last batch that ends at or before a position, or a row of NULLs.
 CREATE FUNCTION outbox._batch_until(until bigint) RETURNS outbox._batches LANGUAGE plpgsql STABLE
-SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
+SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 AS $$
 DECLARE
     batch outbox._batches;

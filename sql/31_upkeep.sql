@@ -98,7 +98,7 @@ END $$;
 
 -- Returns where to begin next time, so that rows that vacuum cannot remove yet are passed only once.
 CREATE FUNCTION outbox._prune_batches(from_position bigint) RETURNS bigint LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' SET enable_seqscan = off
+SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms' SET enable_seqscan = off SET jit = off
 AS $$
 DECLARE
     delivered bigint := (outbox._delivered_batch()).end_position;

@@ -127,7 +127,7 @@ END $$;
 -- The batches after a position, waiting briefly for the first. A NULL position asks for the newest batch.
 CREATE FUNCTION outbox._fetch(held uuid, after bigint, max_bytes integer, wait_milliseconds integer)
 RETURNS TABLE (end_position bigint, id uuid, body bytea, chain_version bigint)
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
