@@ -22,3 +22,6 @@ CREATE CAST (smallint AS outbox.anytext) WITH INOUT AS IMPLICIT;
 CREATE CAST (integer AS outbox.anytext) WITH INOUT AS IMPLICIT;
 CREATE CAST (bigint AS outbox.anytext) WITH INOUT AS IMPLICIT;
 CREATE CAST (outbox.anytext AS text) WITHOUT FUNCTION AS ASSIGNMENT;
+
+-- A cast WITH INOUT checks the caller's right to run the input function.
+GRANT EXECUTE ON FUNCTION outbox._anytext_in TO outbox_emitter, outbox_relay, outbox_monitor, outbox_admin;
