@@ -4,7 +4,7 @@ use crate::report::{Figure, Row, rounded};
 
 const WIDTH: usize = 860;
 const ROW_HEIGHT: usize = 48;
-const BARS_START: f64 = 290.0;
+const BARS_START: f64 = 255.0;
 const BARS_WIDTH: f64 = 380.0;
 
 /// Shows only the headline rows, if there are any.
