@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use outbox_batch::Event;
@@ -110,11 +110,9 @@ impl Chain {
 
     fn step(&mut self, row: &Row, lookups: Arc<dyn Lookups>) -> Step {
         let (name, version): (String, i32) = (row.get("name"), row.get("version"));
-        let started = Instant::now();
+        // Said beforehand, since delivery pauses for as long as a large module takes to compile.
+        tracing::info!(module = name, version, "loading a module");
         let compiled = self.compile(row.get("sha256"), row.get("wasm")).map_err(|error| format!("{error:#}"));
-        if compiled.is_ok() {
-            tracing::info!(module = name, version, took = ?started.elapsed(), "loaded a module");
-        }
         let log = Log::to_tracing(self.limits.module_log_rate, name.clone(), version);
         Step {
             name,

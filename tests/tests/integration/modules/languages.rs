@@ -1,5 +1,6 @@
 //! Modules in JavaScript and Python.
 
+use outbox_tests::{PATIENCE, eventually_within};
 use serde_json::json;
 
 use super::{assert_contains, assert_failed, emit, reports, sample, stack_with};
@@ -12,11 +13,12 @@ async fn the_example_routes_rejects_and_reports_its_exception(language: &str, ex
     stack.db.run("SELECT outbox.emit_bytes('Order', 'binary', 'Placed', 'not JSON')").await;
     let relay = stack.relay().spawn();
 
+    let compiled = async || relay.log().contains("order large is large");
+    eventually_within(5 * PATIENCE, "the interpreter is compiled and the module logs", compiled).await;
     let [small, large] = stack.delivered().await.try_into().unwrap();
     assert_eq!((small.key(), &small.topic), ("small", &stack.topic("Order")));
     assert_eq!((large.text(), &large.topic), (r#"{"total": 101}"#, &stack.topic("Order.large")));
     assert_eq!(large.header("language"), Some(language));
-    assert_contains(&relay.log(), "order large is large");
     let errors: Vec<String> = stack.db.column("SELECT error FROM outbox.dead_letters ORDER BY aggregate_id").await;
     assert_contains(&errors[0], exception);
     assert_contains(&errors[1], "rejected: the total is negative");
