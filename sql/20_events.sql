@@ -57,7 +57,9 @@ CREATE TABLE outbox._segments (
     -- Both are set once no transaction can write to the segment any more.
     sealed_at   timestamptz,
     last_stamp  bigint,
-    delivered   boolean NOT NULL DEFAULT false
+    delivered   boolean NOT NULL DEFAULT false,
+    -- Its size on disk, once it is sealed.
+    bytes       bigint
 );
 SELECT pg_extension_config_dump('outbox._segments', '');
 

@@ -13,6 +13,8 @@ CREATE TABLE outbox._stream (
     acknowledged        bigint NOT NULL DEFAULT 0,
     -- The dead letters up to this position were stored in this database's history.
     parked              bigint NOT NULL DEFAULT 0,
+    -- When the acknowledgement last moved, or a pause ended.
+    advanced_at         timestamptz,
     paused              boolean NOT NULL DEFAULT false,
     lease               uuid,
     -- A lease does not outlive its server, though a pooler may keep the relay's connection open.
@@ -22,6 +24,7 @@ CREATE TABLE outbox._stream (
     relay_backend_start timestamptz,
     reported_at         timestamptz,
     problem             text,
+    cause               text,
     notice              text,
     noticed_at          timestamptz
 );
@@ -78,6 +81,6 @@ CREATE FUNCTION outbox.pause() RETURNS void LANGUAGE sql SECURITY DEFINER SET se
 AS 'UPDATE outbox._stream SET paused = true';
 
 CREATE FUNCTION outbox.resume() RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
-AS 'UPDATE outbox._stream SET paused = false';
+AS 'UPDATE outbox._stream SET paused = false, advanced_at = now()';
 
 GRANT EXECUTE ON FUNCTION outbox.pause, outbox.resume TO outbox_admin;

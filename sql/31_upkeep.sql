@@ -43,6 +43,10 @@ EXCEPTION WHEN lock_not_available THEN
     NULL;
 END $$;
 
+CREATE FUNCTION outbox._segment_bytes(number bigint) RETURNS bigint LANGUAGE sql
+RETURN pg_total_relation_size(to_regclass('outbox.events_' || number::text))
+    + pg_total_relation_size(to_regclass('outbox._stamps_' || number::text));
+
 -- emit() looks for a newer segment after it has locked one. So an older segment that nobody has
 -- locked for writing will never be written again.
 CREATE FUNCTION outbox._seal_segments() RETURNS void LANGUAGE plpgsql
@@ -59,7 +63,8 @@ BEGIN
             EXECUTE format($sql$
                 LOCK outbox.events_%1$s IN SHARE MODE NOWAIT;
                 UPDATE outbox._segments
-                SET sealed_at = now(), last_stamp = (SELECT coalesce(max(stamp), 0) FROM outbox._stamps_%1$s)
+                SET sealed_at = now(), bytes = outbox._segment_bytes(number),
+                    last_stamp = (SELECT coalesce(max(stamp), 0) FROM outbox._stamps_%1$s)
                 WHERE number = %1$s;
             $sql$, older);
         EXCEPTION WHEN lock_not_available THEN

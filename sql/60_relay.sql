@@ -106,7 +106,7 @@ END $$;
 
 -- Acknowledges, renews the lease or gives it up, and says what the relay should know.
 CREATE FUNCTION outbox._report(
-    held uuid, delivered bigint, relay_problem bytea, releasing boolean,
+    held uuid, delivered bigint, relay_problem bytea, releasing boolean, relay_cause text DEFAULT NULL,
     OUT chain_version bigint, OUT has_retries boolean
 ) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$
@@ -114,7 +114,8 @@ DECLARE
     stream outbox._stream := outbox._leased_stream(held);
 BEGIN
     UPDATE outbox._stream
-    SET acknowledged = greatest(acknowledged, delivered), problem = outbox._message(relay_problem),
+    SET acknowledged = greatest(acknowledged, delivered), problem = outbox._message(relay_problem), cause = relay_cause,
+        advanced_at = CASE WHEN delivered > acknowledged THEN clock_timestamp() ELSE advanced_at END,
         reported_at = clock_timestamp(), lease = CASE WHEN NOT releasing THEN held END
     WHERE lease = held;
     IF NOT FOUND THEN
@@ -126,7 +127,7 @@ END $$;
 
 -- The batches after a position, waiting briefly for the first. A NULL position asks for the newest batch.
 CREATE FUNCTION outbox._fetch(held uuid, after bigint, max_bytes integer, wait_milliseconds integer)
-RETURNS TABLE (end_position bigint, id uuid, body bytea, chain_version bigint)
+RETURNS TABLE (end_position bigint, id uuid, body bytea, chain_version bigint, age_seconds float8)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
 AS $$
@@ -153,7 +154,9 @@ BEGIN
     -- A batch that a failover lost would be made again under another id, and sent twice.
     ELSIF last_position IS NOT NULL AND outbox._await_standbys(wait_milliseconds) THEN
         RETURN QUERY
-        SELECT b.end_position, b.id, b.body, (SELECT outbox._chain_version()) FROM outbox._batches AS b
+        SELECT b.end_position, b.id, b.body, (SELECT outbox._chain_version()),
+            date_part('epoch', clock_timestamp() - b.stamped_at)
+        FROM outbox._batches AS b
         WHERE b.end_position > after AND b.end_position <= last_position AND b.body IS NOT NULL ORDER BY 1;
     END IF;
 END $$;

@@ -16,9 +16,9 @@ BEGIN ATOMIC
 END;
 
 CREATE FUNCTION outbox._status(
-    OUT state text, OUT problem text,
+    OUT state text, OUT cause text, OUT problem text,
     OUT pending_events bigint, OUT oldest_pending_age interval, OUT backlog_bytes bigint, OUT retained_wal_bytes bigint,
-    OUT dead_letters bigint, OUT held_events bigint, OUT delivered_events bigint,
+    OUT table_bytes bigint, OUT dead_letters bigint, OUT held_events bigint, OUT delivered_events bigint,
     OUT reader text, OUT reader_reason text, OUT relay text, OUT notice text, OUT noticed_at timestamptz
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$
@@ -28,6 +28,7 @@ DECLARE
     stream outbox._stream;
     unbatched record;
     next record;
+    blockers integer[];
 BEGIN
     SELECT * INTO stream FROM outbox._stream ORDER BY acknowledged DESC LIMIT 1;
     SELECT * INTO unbatched FROM outbox._unbatched(newest);
@@ -39,48 +40,65 @@ BEGIN
     backlog_bytes := coalesce(newest.end_bytes - next.start_bytes, 0) + unbatched.bytes;
     oldest_pending_age := clock_timestamp() - least(next.stamped_at, unbatched.stamped_at);
     retained_wal_bytes := workers ->> 'retained_wal_bytes';
-    SELECT count(error), count(*) - count(error) INTO dead_letters, held_events FROM outbox.dead_letters;
+    SELECT sum(coalesce(bytes, outbox._segment_bytes(number))) INTO table_bytes FROM outbox._segments;
+    SELECT dead, held INTO dead_letters, held_events FROM outbox._dead_letter_totals(stream.acknowledged);
     reader := workers ->> 'reader';
     reader_reason := workers ->> 'reader_reason';
     notice := stream.notice;
     noticed_at := stream.noticed_at;
     PERFORM pg_stat_clear_snapshot();
     relay := CASE WHEN outbox._lease_is_live(stream) THEN stream.relay END;
+    IF unbatched.stamped_at < clock_timestamp() - interval '3 seconds' THEN
+        SELECT pg_blocking_pids(pid) INTO blockers FROM pg_stat_activity
+        WHERE backend_type = 'outbox keeper' AND datname = current_database() AND wait_event_type = 'Lock';
+    END IF;
 
     IF pg_is_in_recovery() THEN
-        state := 'standby';
+        cause := 'standby';
         problem := 'this server is a standby; events are delivered from its primary';
     ELSIF workers ->> 'off' IS NOT NULL THEN
-        state := 'workers_off';
+        cause := 'workers_off';
         problem := workers ->> 'off';
     ELSIF EXISTS (SELECT FROM outbox._foreign_markers()) THEN
-        state := 'restoring';
+        cause := 'restoring';
         problem := 'delivery waits for a restore to end, or after a schema-only restore for the first event';
     ELSIF workers ->> 'problem' IS NOT NULL THEN
-        state := 'stalled';
+        cause := 'keeper';
         problem := workers ->> 'problem';
     ELSIF reader IS NULL THEN
-        state := 'workers_off';
+        cause := 'workers_off';
         problem := 'the keeper is about to start, or this database is a template';
     ELSIF stream.paused THEN
-        state := 'paused';
+        cause := 'paused';
         problem := 'delivery is paused; call outbox.resume()';
     ELSIF NOT (workers ->> 'has_standbys')::boolean THEN
-        state := 'stalled';
+        cause := 'synchronous_standby';
         problem := format('too few synchronous standbys are connected (synchronous_standby_names = %L)',
             current_setting('synchronous_standby_names'));
     ELSIF stream.problem IS NOT NULL AND stream.reported_at > clock_timestamp() - interval '10 seconds' THEN
-        state := 'stalled';
+        cause := coalesce(stream.cause, 'other');
         problem := stream.problem;
     ELSIF relay IS NULL THEN
-        state := 'no_relay';
+        cause := 'no_relay';
         problem := concat('no relay is connected; start "outbox relay"', '. The last one said: ' || stream.problem);
     ELSIF NOT outbox._await_standbys(1000) THEN
-        state := 'stalled';
+        cause := 'synchronous_standby';
         problem := 'a synchronous standby is connected but does not confirm WAL';
-    ELSE
-        state := 'ok';
+    ELSIF blockers <> '{}' THEN
+        cause := 'keeper';
+        problem := format('the keeper waits for a lock; end the transaction of process %s', array_to_string(blockers, ', '));
+    -- Whatever else may hang, with no error to show for it.
+    ELSIF least(oldest_pending_age, clock_timestamp() - greatest(stream.advanced_at, stream.relay_backend_start))
+        > interval '1 minute' AND pending_events > 0
+    THEN
+        cause := 'other';
+        problem := format('events are pending, and the relay %s has delivered none for over a minute', relay);
     END IF;
+    state := CASE
+        WHEN cause IS NULL THEN 'ok'
+        WHEN cause IN ('standby', 'workers_off', 'restoring', 'paused', 'no_relay') THEN cause
+        ELSE 'stalled'
+    END;
 END $$;
 
 CREATE VIEW outbox.status AS SELECT * FROM outbox._status();

@@ -7,6 +7,7 @@ mod delivery;
 mod failpoint;
 mod kafka;
 mod modules;
+mod monitor;
 mod record;
 mod routing;
 
@@ -17,11 +18,5 @@ use std::process::ExitCode;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("outbox: {}", cli::printable(&format!("{error:#}")));
-            ExitCode::FAILURE
-        }
-    }
+    cli::main()
 }

@@ -3,8 +3,10 @@
 mod dead_letters;
 mod module;
 mod sources;
+mod status;
 
-use std::io::IsTerminal;
+use std::io::{ErrorKind, IsTerminal};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches};
@@ -24,12 +26,32 @@ struct Cli {
     /// What to log: a level, or tracing's filter directives
     #[arg(long, value_name = "FILTER", global = true, default_value = "info")]
     log: String,
+    /// How to write the log
+    #[arg(long, value_enum, ignore_case = true, global = true, default_value = "text")]
+    log_format: LogFormat,
 }
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+/// A command did its job, and has printed that something is wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("something is wrong")]
+struct Unwell;
+
+const UNWELL_EXIT_CODE: u8 = 3;
 
 #[derive(clap::Subcommand)]
 enum Command {
     /// Deliver events from PostgreSQL to Kafka
     Relay(Box<delivery::Options>),
+    /// Show whether events flow, and if not, why
+    Status(status::Command),
+    /// Serve the status as metrics and health checks, with no relay
+    Monitor(status::Monitor),
     /// List, retry or discard events that could not be delivered
     DeadLetters(dead_letters::Command),
     /// Make, test and manage WebAssembly modules
@@ -37,18 +59,48 @@ enum Command {
     Module(module::Command),
 }
 
-pub fn run() -> Result<()> {
+pub fn main() -> ExitCode {
+    let (format, result) = match start() {
+        Ok(cli) => (cli.log_format, run(cli)),
+        Err(error) => (LogFormat::Text, Err(error)),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    if error.is::<Unwell>() {
+        return ExitCode::from(UNWELL_EXIT_CODE);
+    }
+    // As after `outbox tail | head`. The error of a socket comes wrapped in its client's.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::FAILURE;
+    }
+    let message = printable(&format!("{error:#}"));
+    match format {
+        LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{message}"),
+        _ => eprintln!("outbox: {message}"),
+    }
+    ExitCode::FAILURE
+}
+
+/// Reads the options, and starts the log.
+fn start() -> Result<Cli> {
     let cli = Cli::from_arg_matches(&sources::parse(Cli::command())?)?;
-    tracing_subscriber::fmt()
+    let log = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(&cli.log)?)
         .with_target(false)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
+        .with_writer(std::io::stderr);
+    match cli.log_format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    Ok(cli)
+}
+
+fn run(cli: Cli) -> Result<()> {
     // The runtime only waits on sockets. Events are handled on this thread and by the modules' pool.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     match cli.command {
         Command::Relay(options) => delivery::run(&options, runtime.handle()),
+        Command::Status(command) => runtime.block_on(command.run()),
+        Command::Monitor(command) => runtime.block_on(command.run()),
         Command::DeadLetters(command) => runtime.block_on(command.run()),
         Command::Module(command) => runtime.block_on(command.run()),
     }

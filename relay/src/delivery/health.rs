@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 
 use crate::cli::printable;
+use crate::monitor::Cause;
+use crate::monitor::metrics::METRICS;
 
 /// A problem that lasts is logged again after this, whatever its wording.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -45,7 +47,9 @@ impl Health {
         if state.logged_at.is_none_or(|logged| logged.elapsed() >= LOG_INTERVAL)
             || !same_cause(state.problem.as_deref(), &problem)
         {
-            tracing::warn!("{problem}");
+            let cause = Cause::of(&problem).name();
+            tracing::warn!(cause, "{problem}");
+            METRICS.errors.of(cause).inc();
             state.logged_at = Some(Instant::now());
         }
         state.problem = Some(problem);

@@ -5,6 +5,7 @@
 
 mod health;
 mod lease;
+mod meter;
 mod pump;
 mod retry;
 mod session;
@@ -13,6 +14,7 @@ mod source;
 mod stall;
 mod store;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,7 @@ pub use self::health::Health;
 use crate::database::Database;
 use crate::kafka::{Delivery, KafkaOptions, TopicLimits};
 use crate::modules::{Chain, Limits};
+use crate::monitor;
 use crate::routing::Routing;
 
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
@@ -41,6 +44,9 @@ pub struct Options {
     /// Exactly-once uses Kafka's transactions, and holds for read_committed consumers
     #[arg(long, value_enum, ignore_case = true, default_value = "exactly-once")]
     delivery: Delivery,
+    /// Where to serve /metrics, /livez and /readyz; a port alone is on loopback
+    #[arg(long, value_name = "ADDR", value_parser = monitor::parse_address)]
+    listen: Option<SocketAddr>,
     /// Exit if delivery cannot start within this time; 0s waits for ever
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = humantime::parse_duration)]
     startup_timeout: Duration,
@@ -87,6 +93,9 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
         met_original: false,
     };
     stop_on_signals(&relay.health, runtime)?;
+    if let Some(address) = options.listen {
+        monitor::serve(address, &options.database, Some(relay.health.clone()), runtime)?;
+    }
     let backoff =
         ExponentialBuilder::new().with_min_delay(MAX_BACKOFF / 32).with_max_delay(MAX_BACKOFF).without_max_times();
     let (launched, mut delays) = (Instant::now(), backoff.build());
@@ -105,6 +114,11 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     }
     tracing::info!("stopped");
     Ok(())
+}
+
+/// How `outbox.status` names this process.
+pub fn relay_name() -> String {
+    format!("{}:{}", gethostname::gethostname().display(), std::process::id())
 }
 
 /// The first signal lets the relay commit and acknowledge what it has sent. A second one ends it at once.

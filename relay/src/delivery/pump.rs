@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 
 use super::Health;
 use super::lease::Lease;
+use super::meter::Meter;
 use super::session::HEARTBEAT;
 use super::source::Source;
 use super::store::Batch;
@@ -44,6 +45,7 @@ pub struct Pump<'a> {
     pub committed: i64,
     pub heartbeat_due: Instant,
     pub retries_due: bool,
+    pub meter: Meter,
 }
 
 /// Whether the session goes on.
@@ -97,6 +99,7 @@ impl Pump<'_> {
             "outbox._batches lacks the positions {} to {start}",
             self.cursor.position + 1
         );
+        self.meter.began(batch);
         let mut rest = &events[events.partition_point(|(position, _)| *position <= self.cursor.position)..];
         while !rest.is_empty() {
             let sifted = self.sift(rest)?;
@@ -149,6 +152,7 @@ impl Pump<'_> {
         failpoint::pass(Step::BeforeCommit);
         self.sink.commit()?;
         failpoint::pass(Step::AfterCommit);
+        self.meter.committed();
         self.committed = self.cursor.position;
         self.lease.acknowledge_soon(self.committed);
         Ok(true)

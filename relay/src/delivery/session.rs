@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use uuid::Uuid;
 
 use super::lease::Lease;
+use super::meter::Meter;
 use super::pump::Pump;
 use super::source::Source;
 use super::store::{Acquired, Store};
@@ -47,7 +48,7 @@ impl Relay<'_> {
     }
 
     fn stand_by(&mut self, store: &Store) -> Result<Option<(Uuid, String)>> {
-        let name = format!("{}:{}", gethostname::gethostname().display(), std::process::id());
+        let name = super::relay_name();
         let mut logged = String::new();
         while !self.health.is_stopping() {
             match self.runtime.block_on(store.acquire(&name))? {
@@ -96,6 +97,7 @@ impl Relay<'_> {
             breaker: Breaker::new(options.pause_after_failures),
             last_error: String::new(),
             retries_due: false,
+            meter: Meter::default(),
             heartbeat_due: Instant::now(),
             committed: cursor.position,
             delivery: options.delivery,

@@ -8,6 +8,7 @@ use crate::cli::printable;
 use crate::core::sift::{Attempt, Halt, Placed, Sifted, Slice};
 use crate::kafka::{Sink, Topics};
 use crate::modules::{Failure, Outcome};
+use crate::monitor::metrics::METRICS;
 use crate::record::Record;
 
 enum Candidate<'a> {
@@ -50,10 +51,12 @@ impl Pump<'_> {
             }
             let Some(failure) = candidate.failure(&self.topics, &self.sink) else {
                 candidate.records().iter().try_for_each(|record| self.sink.send(record))?;
+                candidate.records().iter().for_each(|record| self.meter.sent(&record.topic));
                 return Ok(Attempt::Sent);
             };
             let (id, error) = (printable(event.id), printable(&failure.error));
             tracing::warn!("the event {id:.100} is a dead letter: {error}");
+            METRICS.errors.of("dead_letter").inc();
             self.last_error.clone_from(&failure.error);
             Ok(if let Candidate::Plain(_) = candidate { Attempt::Refused(failure) } else { Attempt::Failed(failure) })
         })

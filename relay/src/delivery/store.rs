@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use outbox_batch::{Entries, Event, PROTOCOL_VERSION, Payload};
@@ -17,6 +17,7 @@ use crate::core::holds::Holds;
 use crate::core::sift::Placed;
 use crate::database::Database;
 use crate::modules::Failure;
+use crate::monitor::Cause;
 
 /// No call waits long in the server, so a later answer means a dead connection.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);
@@ -46,10 +47,16 @@ pub struct Batch {
     pub id: Uuid,
     /// The version of the module chain when the batch had been chosen.
     pub chain_version: i64,
+    pub fetched_at: Instant,
     row: Row,
 }
 
 impl Batch {
+    /// How long before it was fetched its first transaction committed.
+    pub fn age(&self) -> Duration {
+        Duration::try_from_secs_f64(self.row.get("age_seconds")).unwrap_or_default()
+    }
+
     pub fn unpack(&self) -> Result<Entries> {
         Entries::unpack(self.row.get("body")).with_context(|| format!("cannot read the batch at {}", self.end_position))
     }
@@ -150,8 +157,9 @@ impl Store {
     }
 
     pub async fn report(&self, delivered: i64, problem: Option<&str>, releasing: bool) -> Result<News> {
-        let sql = "SELECT * FROM outbox._report($1, $2, $3, $4)";
-        let row = self.one(sql, &[&self.lease, &delivered, &problem.map(str::as_bytes), &releasing]).await?;
+        let sql = "SELECT * FROM outbox._report($1, $2, $3, $4, $5)";
+        let cause = problem.map(|problem| Cause::of(problem).name());
+        let row = self.one(sql, &[&self.lease, &delivered, &problem.map(str::as_bytes), &releasing, &cause]).await?;
         Ok(News { chain_version: row.get("chain_version"), has_retries: row.get("has_retries") })
     }
 
@@ -163,6 +171,7 @@ impl Store {
             end_position: row.get("end_position"),
             id: row.get("id"),
             chain_version: row.get("chain_version"),
+            fetched_at: Instant::now(),
             row,
         };
         Ok(rows.into_iter().map(batch).collect())

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use moka::sync::Cache;
+use prometheus_client::metrics::counter::Counter;
 use tokio::runtime::Handle;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
@@ -15,6 +16,7 @@ use tokio_postgres::{Client, GenericClient};
 use super::fault::Fault;
 use super::limits::{Limits, in_bytes};
 use crate::database::Database;
+use crate::monitor::metrics::METRICS;
 
 /// However many cores the relay has, lookups take no more connections than this.
 const CONNECTIONS: usize = 4;
@@ -35,6 +37,8 @@ pub struct Definition {
     select: String,
     ttl: Duration,
     timeout: Duration,
+    hits: Counter,
+    misses: Counter,
 }
 
 pub async fn read_definitions(
@@ -52,7 +56,8 @@ pub async fn read_definitions(
             "BEGIN READ ONLY; SET LOCAL statement_timeout = {milliseconds}; SET LOCAL lock_timeout = {}",
             milliseconds / 2
         );
-        (row.get(0), Definition { begin, select: row.get(1), ttl: duration(2), timeout: duration(3) })
+        let (hits, misses) = (METRICS.lookup_hits.of(row.get(0)), METRICS.lookup_misses.of(row.get(0)));
+        (row.get(0), Definition { begin, select: row.get(1), ttl: duration(2), timeout: duration(3), hits, misses })
     });
     Ok(definitions.collect())
 }
@@ -139,8 +144,10 @@ impl Lookups for DatabaseLookups {
         };
         let entry = (name, key);
         if let Some(cached) = self.cache.get(&entry).filter(|cached| cached.read_at.elapsed() < definition.ttl) {
+            definition.hits.inc();
             return Ok(cached.row.as_deref().map(str::to_owned));
         }
+        definition.misses.inc();
         let read_at = Instant::now();
         let row = self.read(definition, &entry.1).map_err(|mut fault| {
             let (Fault::Rejected(reason) | Fault::Crashed(reason) | Fault::Unavailable(reason)) = &mut fault;

@@ -53,6 +53,7 @@ pub fn run<'a>(workers: &mut [Worker], events: &[Event<'a>], routing: &Routing) 
             work(first);
         }),
     }
+    workers.iter_mut().for_each(Worker::report_usage);
     outcomes.into_iter().map_while(|outcome| outcome).collect()
 }
 

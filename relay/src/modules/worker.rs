@@ -1,6 +1,7 @@
 //! Takes one event through the chain.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use outbox_batch::Event;
 
@@ -11,6 +12,7 @@ use super::instance::Instance;
 use super::limits::in_bytes;
 use super::sandbox::Surroundings;
 use super::{Failure, Outcome, records};
+use crate::monitor::metrics::METRICS;
 use crate::record::Record;
 use crate::routing::Routing;
 
@@ -45,11 +47,29 @@ pub struct Worker(Vec<Seat>);
 struct Seat {
     step: Arc<Step>,
     instance: Option<Instance>,
+    usage: Usage,
+}
+
+/// What is not in the metrics yet.
+#[derive(Default)]
+struct Usage {
+    calls: u64,
+    failures: u64,
+    time: Duration,
 }
 
 impl Worker {
     pub fn new(steps: &[Arc<Step>]) -> Self {
-        Self(steps.iter().map(|step| Seat { step: step.clone(), instance: None }).collect())
+        Self(steps.iter().map(|step| Seat { step: step.clone(), instance: None, usage: Usage::default() }).collect())
+    }
+
+    pub fn report_usage(&mut self) {
+        for Seat { step, usage, .. } in self.0.iter_mut().filter(|seat| seat.usage.calls > 0) {
+            let Usage { calls, failures, time } = std::mem::take(usage);
+            METRICS.module_calls.of(&step.name).inc_by(calls);
+            METRICS.module_failures.of(&step.name).inc_by(failures);
+            METRICS.module_seconds.of(&step.name).inc_by(time.as_secs_f64());
+        }
     }
 
     /// Starts every instance now, and says why if one cannot start.
@@ -70,7 +90,12 @@ impl Worker {
         };
         for seat in seats {
             let mut attempts = 0;
-            if let Err(fault) = seat.transform(event, &mut records, &mut attempts) {
+            let started = Instant::now();
+            let result = seat.transform(event, &mut records, &mut attempts);
+            seat.usage.calls += 1;
+            seat.usage.time += started.elapsed();
+            if let Err(fault) = result {
+                seat.usage.failures += 1;
                 let Step { name, version, .. } = &*seat.step;
                 let error = bounded(&fault.to_string());
                 return match fault {

@@ -8,4 +8,5 @@ mod faults;
 mod harness;
 mod main_job;
 mod modules;
+mod operate;
 mod workers;

@@ -1,0 +1,28 @@
+//! Seeing what is wrong, and mending it.
+
+mod stalls;
+mod status;
+
+use outbox_tests::{Finished, Stack, outbox, run};
+
+/// Runs `outbox` on the stack's database, as a user who has only these roles.
+async fn outbox_as(stack: &Stack, roles: &str, arguments: &[&str]) -> Finished {
+    let url = user_with(stack, roles).await.url;
+    run(outbox(&[arguments, &["--database-url", &url]].concat())).await
+}
+
+async fn user_with(stack: &Stack, roles: &str) -> outbox_tests::Database {
+    let user = format!("user_{}", fastrand::u32(..));
+    stack.db.run(&format!("CREATE ROLE {user} LOGIN IN ROLE {roles}")).await;
+    stack.postgres.database("postgres", &user)
+}
+
+/// Emits events whose payloads are the numbers of the range, and whose ids are like `Order-42-1`.
+fn emit(aggregate_type: &str, aggregate_id: &str, numbers: std::ops::RangeInclusive<u32>) -> String {
+    format!(
+        "SELECT count(outbox.emit('{aggregate_type}', '{aggregate_id}'::text, 'Changed', n::text,
+             id => '{aggregate_type}-{aggregate_id}-' || n)) FROM generate_series({}, {}) n;",
+        numbers.start(),
+        numbers.end()
+    )
+}
