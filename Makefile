@@ -1,5 +1,6 @@
 # make demo        places a few orders on a private stack and prints them as read back from Kafka
 # make dev         leaves that stack up and prints how to connect
+# make shop        runs the example of three services and a saga, under faults; ORDERS=2000
 # make test        every test, on real PostgreSQL and Kafka; T='emit:: workers::' picks some, PG=18 a major
 # make test-full   the same at full size, with the slow tests, and on the other majors
 # make chaos       random faults under load for 20 minutes, from a printed seed; ARGS=--help lists the options
@@ -29,13 +30,16 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev test test-extension test-sdk test-languages test-full chaos bench run-bench lint install stack tools
+.PHONY: help demo dev shop test test-extension test-sdk test-languages test-full chaos bench run-bench lint install stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
 
 demo dev: stack
 	@$(out)/outbox-stack $@
+
+shop: stack
+	@$(out)/outbox-shop $(ORDERS)
 
 test: stack $(if $(T),,test-extension test-sdk)
 	cargo test $(cargo_flags) --no-fail-fast $(if $(T),--all-targets) -- $(T) $(if $(HARNESS_FULL),--include-ignored)

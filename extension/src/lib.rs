@@ -1,5 +1,6 @@
 //! The outbox extension: `emit()`, and the workers that turn commits into batches.
 
+mod consumers;
 mod decoder;
 mod emit;
 mod keeper;

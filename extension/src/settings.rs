@@ -60,9 +60,10 @@ pub fn define() {
         GucFlags::UNIT_KB,
     );
     crate::modules::define_settings();
+    crate::consumers::define_settings();
 }
 
-fn define_for_workers(
+pub fn define_for_workers(
     name: &'static CStr,
     help: &'static CStr,
     setting: &'static GucSetting<i32>,

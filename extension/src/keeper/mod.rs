@@ -4,6 +4,7 @@
 //! state there is. On any error the keeper exits, the launcher starts another, and that one begins
 //! with the table reader as every keeper does.
 
+mod chores;
 mod coverage;
 mod feed;
 mod stream;

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 
+use super::chores::Chores;
 use super::coverage::Coverage;
 use super::{Extension, feed, table_reader};
 use crate::pg::{Barrier, Value, query};
@@ -14,6 +15,7 @@ const MAX_GAP_RUNS: i64 = 10_000;
 #[derive(Default)]
 pub struct Upkeep {
     pruned_until: i64,
+    chores: Chores,
     /// Once these transactions have ended, nobody can still commit a stamp before that one.
     gaps: Option<(Barrier, i64)>,
 }
@@ -37,6 +39,7 @@ impl Upkeep {
             self.pruned_until = query(c"SELECT outbox._prune_batches($1)", &from, |row| row.int(0))[0];
             self.close_gaps(coverage);
         });
+        self.chores.run(extension);
     }
 
     fn close_gaps(&mut self, coverage: &mut Coverage) {
