@@ -130,6 +130,10 @@ fn table() -> Vec<Case> {
         drop_once_delivered: true,
         ..backlog()
     };
+    let claims = |name, title, random_ids| {
+        let plan = Plan { workload: Workload::Claims { random_ids }, warm_up: 20_000_000, count: 200_000, ..backlog() };
+        case(name, title, plan).against("an empty table", |plan| Plan { warm_up: 0, ..plan }).aim(Claim, Times(2.0))
+    };
     vec![
         case(
             "emit",
@@ -163,6 +167,8 @@ fn table() -> Vec<Case> {
         case("idle", "Idle", Plan { workload: Workload::Idle, seconds: 60.0, warm_up: 100, ..backlog() })
             .aim(IdleCpu, Below(1.0))
             .aim(IdleWal, Below(1.0)),
+        claims("claim", "Claiming among 20 million UUIDv7s", false),
+        claims("claim-random", "Claiming among 20 million random UUIDs", true),
     ]
 }
 

@@ -2,6 +2,7 @@
 
 mod cases;
 mod chart;
+mod claims;
 mod debezium;
 mod events;
 mod meter;

@@ -24,6 +24,10 @@ pub enum Workload {
     Orders,
     Idle,
     StartUp,
+    /// A consumer claims new ids, with as many stored as `warm_up` says.
+    Claims {
+        random_ids: bool,
+    },
 }
 
 /// An example module and its configuration.

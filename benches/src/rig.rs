@@ -3,7 +3,9 @@
 use std::process::Command;
 use std::time::Duration;
 
-use outbox_tests::{Kafka, Link, PATIENCE, Port, Postgres, Process, Proxy, Stack, eventually, scratch_dir};
+use outbox_tests::{
+    Kafka, Link, PATIENCE, Port, Postgres, PostgresOptions, Process, Proxy, Stack, eventually, scratch_dir,
+};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
 use tempfile::TempDir;
@@ -164,14 +166,18 @@ pub fn partitions(plan: &Plan) -> i32 {
     if plan.events.topics == 1 { 6 } else { 1 }
 }
 
-async fn stack(plan: &Plan, kafka: &Kafka) -> Stack {
-    let mut options = Postgres::options()
+pub fn server() -> PostgresOptions {
+    Postgres::options()
         .set("fsync", "on")
         .set("dynamic_shared_memory_type", "posix")
         .set("shared_buffers", "1GB")
         .set("max_wal_size", "8GB")
         .set("default_toast_compression", "lz4")
-        .set("wal_sender_timeout", "0");
+        .set("wal_sender_timeout", "0")
+}
+
+async fn stack(plan: &Plan, kafka: &Kafka) -> Stack {
+    let mut options = server();
     if plan.table_reader || plan.system == System::Poller {
         options = options.set("wal_level", "replica");
     }

@@ -8,14 +8,17 @@ use tokio::time::sleep;
 use crate::meter::{Meter, megabytes};
 use crate::metric::{Metric, Sample, percentile};
 use crate::plan::{Plan, System, Workload};
-use crate::readback;
 use crate::rig::{Rig, partitions};
 use crate::tap::{Tap, now};
+use crate::{claims, readback};
 
 /// Time for the clean-up that follows delivery to write its WAL.
 const AFTERMATH: Duration = Duration::from_secs(2);
 
 pub async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
+    if let Workload::Claims { random_ids } = plan.workload {
+        return claims::run(plan, random_ids).await;
+    }
     let mut rig = Rig::start(plan, kafka).await;
     let mut sample = match plan.workload {
         Workload::Backlog | Workload::Bulk | Workload::Live => throughput(&mut rig).await,
@@ -23,6 +26,7 @@ pub async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
         Workload::Orders => orders(&mut rig).await,
         Workload::Idle => idle(&rig).await,
         Workload::StartUp => start_up(&mut rig).await,
+        Workload::Claims { .. } => unreachable!("claims need no rig"),
     };
     sample.insert(Metric::Memory, megabytes(rig.deliverer().pid(), "VmHWM"));
     rig.dismantle().await;
