@@ -24,7 +24,8 @@ pub enum Link {
     BlackHole,
 }
 
-type Trigger = Box<dyn FnMut(&[u8]) -> bool + Send>;
+/// Sees requests until it names the link to change to.
+type Trigger = Box<dyn FnMut(&mut [u8]) -> Option<Link> + Send>;
 
 struct Network {
     link: watch::Sender<Link>,
@@ -81,8 +82,13 @@ impl Proxy {
     }
 
     /// Passes on the first request that `is_last` accepts, and becomes a black hole before the reply.
-    pub fn black_hole_after(&self, is_last: impl FnMut(&[u8]) -> bool + Send + 'static) {
-        *self.network.trigger.lock().unwrap() = Some(Box::new(is_last));
+    pub fn black_hole_after(&self, mut is_last: impl FnMut(&[u8]) -> bool + Send + 'static) {
+        self.intercept(move |request| is_last(request).then_some(Link::BlackHole));
+    }
+
+    /// Lets `trigger` see and change each piece of each request, until it returns the link to change to.
+    pub fn intercept(&self, trigger: impl FnMut(&mut [u8]) -> Option<Link> + Send + 'static) {
+        *self.network.trigger.lock().unwrap() = Some(Box::new(trigger));
     }
 }
 
@@ -133,12 +139,15 @@ impl Network {
                 if self.era.load(SeqCst) != era {
                     std::future::pending::<()>().await;
                 }
-                let (sent, bytes) = chunk?;
+                let (sent, mut bytes) = chunk?;
                 if let Link::Delayed(delay) = current {
                     sleep_until(sent + delay).await;
                 }
-                if are_requests && self.trigger.lock().unwrap().take_if(|is_last| is_last(&bytes)).is_some() {
-                    self.link.send_replace(Link::BlackHole);
+                if are_requests {
+                    self.trigger
+                        .lock()
+                        .unwrap()
+                        .take_if(|trigger| trigger(&mut bytes).map(|next| self.link.send_replace(next)).is_some());
                 }
                 to.write_all(&bytes).await.ok()?;
             }

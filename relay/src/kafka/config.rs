@@ -8,11 +8,13 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
 
 /// The promises depend on these, so `-X` may not set them.
-const RESERVED: [&str; 18] = [
+const RESERVED: [&str; 20] = [
     "acks",
     "request.required.acks",
     "enable.idempotence",
     "enable.gapless.guarantee",
+    "max.in.flight",
+    "max.in.flight.requests.per.connection",
     "transactional.id",
     "retries",
     "message.send.max.retries",

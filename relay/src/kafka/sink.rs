@@ -86,6 +86,9 @@ impl<'a> Sink<'a> {
         let mut config = options.client_config(&DEFAULTS)?;
         // A refused record must stop the producer, or its aggregate's next one could overtake it.
         config.set("enable.idempotence", "true").set("enable.gapless.guarantee", "true");
+        // A partition that does not know the producer yet takes any sequence number. If it turns one request away and
+        // takes the next, librdkafka concludes that both are stored, and the first is lost.
+        config.set("max.in.flight.requests.per.connection", "1");
         config.set("delivery.report.only.error", "true");
         match delivery {
             Delivery::ExactlyOnce => config.set("transactional.id", id),

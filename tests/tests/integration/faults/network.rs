@@ -89,3 +89,28 @@ async fn a_commit_succeeds_and_reports_an_error() {
     kafka.set(Link::Up);
     assert_exactly_once(stack).await;
 }
+
+/// As from a broker that has only just made the topic, or only just restarted.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_partition_turns_its_first_request_away_and_takes_the_next() {
+    let network = Network::start().await;
+    let Network { stack, kafka, .. } = &network;
+    Ledger::create(&stack.db).await;
+    for delivery in ["exactly-once", "at-least-once"] {
+        // Each of these takes a request of its own.
+        let emit = format!("ledger.emit('{delivery}', '1', 'Added', to_json(repeat('x', 600000))::text)");
+        stack.db.run(&format!("SELECT {emit} FROM generate_series(1, 4)")).await;
+        let topic = stack.topic(delivery);
+        kafka.set(Link::Delayed(Duration::from_millis(100)));
+        kafka.intercept(move |request| {
+            let is_produce = matches!(request, [0, _, _, _, 0, 0, ..]);
+            let name = request.windows(topic.len()).position(|name| is_produce && name == topic.as_bytes())?;
+            request[name] = b'X';
+            Some(Link::Up)
+        });
+        let relay = network.relay(&["--delivery", delivery]);
+        assert_exactly_once(stack).await;
+        assert_eq!(kafka.link(), Link::Up, "no request was turned away");
+        assert!(relay.terminate().await.success());
+    }
+}
