@@ -141,18 +141,22 @@ impl Pump<'_> {
         if !self.has_uncommitted() && !heartbeat_is_due {
             return Ok(false);
         }
-        if self.delivery == Delivery::ExactlyOnce || heartbeat_is_due {
+        let stores_cursor = self.delivery == Delivery::ExactlyOnce || heartbeat_is_due;
+        if stores_cursor {
             // With no transaction around them, the cursor could be stored while its events are not.
             if self.delivery == Delivery::AtLeastOnce {
                 self.sink.flush()?;
             }
             self.sink.send(&self.state.record(&self.cursor))?;
-            self.heartbeat_due = Instant::now() + HEARTBEAT;
         }
         failpoint::pass(Step::BeforeCommit);
         self.sink.commit()?;
         failpoint::pass(Step::AfterCommit);
         self.meter.committed();
+        if stores_cursor {
+            // Counted from the commit's end, or a slow Kafka would get a commit for every batch.
+            self.heartbeat_due = Instant::now() + HEARTBEAT;
+        }
         self.committed = self.cursor.position;
         self.lease.acknowledge_soon(self.committed);
         Ok(true)

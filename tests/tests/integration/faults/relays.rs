@@ -64,6 +64,19 @@ async fn records_keep_their_order_through_a_full_queue() {
     assert_exactly_once(&stack).await;
 }
 
+#[tokio::test]
+async fn commits_slower_than_the_heartbeat_still_take_many_batches() {
+    let stack = Stack::start().await;
+    for batch in 1..=20 {
+        emit(&stack.db, "1", 1).await;
+        stack.db.wait_for(&format!("SELECT count(*) = {batch} FROM outbox._batches")).await;
+    }
+    let _relay = stack.relay().failpoints("BeforeCommit=20*sleep(2100)").spawn();
+    stack.drained().await;
+    let commits = stack.kafka.read(&state_topic(&stack).await).await;
+    assert!(commits.iter().filter(|cursor| cursor.json()["position"] != 20).count() < 10, "{commits:#?}");
+}
+
 /// Waits for one of them to hold the lease.
 async fn active(stack: &Stack, relays: &[Relay]) -> usize {
     let mut index = None;
