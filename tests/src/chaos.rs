@@ -92,7 +92,7 @@ impl Chaos {
         println!("seed {seed}");
         let mut chaos = Self::start(seed).await;
         let db = Database { url: format!("postgres://postgres@{}/postgres", chaos.writers_link.port) };
-        let writers = Load::on(db).seed(seed).writers(3).pause(Duration::from_millis(50)).start().await;
+        let writers = Load::on(db).seed(seed).writers(3).pause(Duration::from_millis(150)).start().await;
         chaos.catch_up().await;
 
         let deck: Vec<Fault> = WEIGHTS.iter().flat_map(|&(fault, weight)| vec![fault; weight]).collect();

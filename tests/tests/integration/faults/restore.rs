@@ -110,8 +110,6 @@ async fn a_dump_is_restored_over_its_own_database() {
     stack.postgres.set("outbox.workers", "on").await;
     let _relay = stack.relay().spawn();
     status(&stack, "state = 'paused' AND relay IS NOT NULL").await;
-    // pg_restore --clean cannot drop a partition's inherited parts, so the extension goes first.
-    stack.db.run("DROP EXTENSION outbox CASCADE").await;
     restore(&stack, &["--clean", "--if-exists"], &path).await;
     assert_carries_on(&stack).await;
 }
