@@ -46,6 +46,8 @@ AS $$
 DECLARE
     stream outbox._stream;
 BEGIN
+    -- A deadlock, as with DROP EXTENSION, fails whoever looks for it first. Let that be the relay.
+    PERFORM set_config('deadlock_timeout', '100ms', false);
     PERFORM outbox._wake_launcher();
     IF EXISTS (SELECT FROM outbox._foreign_markers()) THEN
         standby_reason := 'the database is being restored';
@@ -129,15 +131,17 @@ END $$;
 CREATE FUNCTION outbox._fetch(held uuid, after bigint, max_bytes integer, wait_milliseconds integer)
 RETURNS TABLE (end_position bigint, id uuid, body bytea, chain_version bigint, age_seconds float8)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan
+SET plan_cache_mode = force_generic_plan SET deadlock_timeout = '100ms'
 AS $$
 DECLARE
     batch record;
     bytes bigint := 0;
     last_position bigint;
 BEGIN
-    after := coalesce(after, (outbox._newest_batch()).end_position - 1);
-    IF NOT EXISTS (SELECT FROM outbox._batches AS b WHERE b.end_position > after) THEN
+    -- The long wait comes before any lock is taken.
+    IF after IS NULL THEN
+        after := (outbox._newest_batch()).end_position - 1;
+    ELSE
         PERFORM outbox._await_batch(after, wait_milliseconds);
     END IF;
     FOR batch IN
@@ -149,10 +153,11 @@ BEGIN
     END LOOP;
     -- All that follows has a later snapshot than the choice of batches: it sees any pause() or
     -- enable_module() that committed before their events did.
-    IF (outbox._leased_stream(held)).paused THEN
-        PERFORM pg_sleep(wait_milliseconds / 1000.0);
+    IF (outbox._leased_stream(held)).paused OR last_position IS NULL THEN
+        RETURN;
+    END IF;
     -- A batch that a failover lost would be made again under another id, and sent twice.
-    ELSIF last_position IS NOT NULL AND outbox._await_standbys(wait_milliseconds) THEN
+    IF outbox._await_standbys(least(wait_milliseconds, 400)) THEN
         RETURN QUERY
         SELECT b.end_position, b.id, b.body, (SELECT outbox._chain_version()),
             date_part('epoch', clock_timestamp() - b.stamped_at)

@@ -28,8 +28,10 @@ const SETTINGS: [(&CStr, &CStr); 10] = [
     (c"output_plugin_libraries", c"outbox"),
 ];
 
-// pgrx wraps these in Rust functions, and a signal handler must be the C function itself.
+// pgrx wraps these in Rust functions. A signal handler must be the C function itself, and for
+// some majors pgrx does not know that `proc_exit` never returns.
 unsafe extern "C-unwind" {
+    fn proc_exit(code: c_int) -> !;
     fn die(signal: c_int);
     fn SignalHandlerForConfigReload(signal: c_int);
 }
@@ -139,7 +141,7 @@ unsafe extern "C-unwind" fn leave(_code: c_int, role: Datum) {
 
 pub fn exit() -> ! {
     // SAFETY: PostgreSQL's exit callbacks end the transaction, if there is one.
-    unsafe { pg_sys::proc_exit(0) }
+    unsafe { proc_exit(0) }
 }
 
 /// Leaves the error that ends a worker where `outbox.status` finds it.

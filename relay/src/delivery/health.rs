@@ -13,6 +13,7 @@ use crate::monitor::metrics::METRICS;
 
 /// A problem that lasts is logged again after this, whatever its wording.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const LONG_TASK: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Health {
@@ -25,6 +26,7 @@ struct State {
     /// Why events do not flow. It outlasts sessions, and goes into `outbox.status`.
     problem: Option<String>,
     logged_at: Option<Instant>,
+    task: Option<(&'static str, Instant)>,
     /// Why this session must end, as a task found out.
     failure: Option<String>,
 }
@@ -70,7 +72,17 @@ impl Health {
     }
 
     pub fn problem(&self) -> Option<String> {
-        self.state().problem.clone()
+        let state = self.state();
+        let overdue = state.task.filter(|(_, began)| began.elapsed() >= LONG_TASK);
+        overdue.map(|(problem, _)| problem.to_owned()).or_else(|| state.problem.clone())
+    }
+
+    /// Does work that holds up delivery. If that takes long, it shows as this problem.
+    pub fn while_busy<T>(&self, problem: &'static str, work: impl FnOnce() -> T) -> T {
+        self.state().task = Some((problem, Instant::now()));
+        let result = work();
+        self.state().task = None;
+        result
     }
 
     pub fn fail_session(&self, error: &anyhow::Error) {

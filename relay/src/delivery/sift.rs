@@ -74,7 +74,11 @@ impl Pump<'_> {
 
     /// One for each of the first events.
     fn candidates<'e>(&mut self, events: &[Event<'e>]) -> Result<Vec<Candidate<'e>>> {
-        self.chain.refresh(self.chain_version)?;
+        if !self.chain.is_at(self.chain_version) {
+            // Compiling may take longer than a transaction can stay open.
+            self.commit()?;
+            self.health.while_busy("module code is being compiled", || self.chain.refresh(self.chain_version))?;
+        }
         let routing = self.routing;
         let plain = |event| {
             routing

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::Health;
 use super::store::{Batch, Store};
@@ -14,6 +15,8 @@ use super::store::{Batch, Store};
 /// Each fetch is a few megabytes at most, so this bounds the memory that a backlog takes.
 const FETCHES_AHEAD: usize = 2;
 const WAIT_MILLISECONDS: i32 = 1000;
+/// While delivery is paused, a fetch comes back empty at once.
+const MIN_EMPTY_FETCH: Duration = Duration::from_millis(200);
 
 pub struct Source {
     fetched: mpsc::Receiver<Vec<Batch>>,
@@ -27,13 +30,15 @@ impl Source {
         let task = runtime.spawn(async move {
             // Room comes first, so that all that piles up meanwhile arrives in one fetch.
             while let Ok(room) = sender.reserve().await {
+                let next_try = Instant::now() + MIN_EMPTY_FETCH;
                 match store.fetch(Some(after), WAIT_MILLISECONDS).await {
-                    Ok(batches) => {
-                        if let Some(last) = batches.last() {
+                    Ok(batches) => match batches.last() {
+                        Some(last) => {
                             after = last.end_position;
                             room.send(batches);
                         }
-                    }
+                        None => tokio::time::sleep_until(next_try).await,
+                    },
                     Err(error) => return health.fail_session(&error),
                 }
             }

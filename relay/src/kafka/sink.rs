@@ -145,16 +145,16 @@ impl<'a> Sink<'a> {
             headers: Some(headers),
             ..BaseRecord::to(&record.topic)
         });
-        self.wait_until("take records", || match unsent.take().map(|record| self.producer.send(record)) {
-            Some(Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), record))) => {
+        self.wait_until("take records", || match self.producer.send(unsent.take().expect("it is put back")) {
+            Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), record)) => {
                 unsent = Some(record);
                 Ok(false)
             }
-            Some(Err((error, _))) => {
+            Err((error, _)) => {
                 self.poll()?;
                 bail!(self.explain(format!("Kafka did not take a record for {}: {error}", record.topic)))
             }
-            _ => Ok(true),
+            Ok(()) => Ok(true),
         })
     }
 

@@ -50,12 +50,13 @@ impl Chain {
         })
     }
 
-    /// Reads the chain again if `version` is not the one last given. A module that cannot load is no error here: its
-    /// events wait.
+    /// Whether that is the version last given to [`Self::refresh`].
+    pub fn is_at(&self, version: i64) -> bool {
+        self.version == Some(version)
+    }
+
+    /// Reads the chain, which has at least this version. A module that cannot load is no error here: its events wait.
     pub fn refresh(&mut self, version: i64) -> Result<()> {
-        if self.version == Some(version) {
-            return Ok(());
-        }
         let (rows, definitions) = self
             .runtime
             .block_on(async { tokio::time::timeout(READ_TIMEOUT, self.read()).await? })
@@ -75,7 +76,7 @@ impl Chain {
         Ok(())
     }
 
-    /// Makes the next refresh read the chain whatever its version, since a restored database may reuse numbers.
+    /// Forgets the version, since a restored database may reuse numbers.
     pub fn invalidate(&mut self) {
         self.version = None;
     }

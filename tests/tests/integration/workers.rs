@@ -134,6 +134,19 @@ async fn workers_follow_databases_and_block_no_command() {
 }
 
 #[tokio::test]
+async fn a_running_relay_does_not_stop_drop_extension_and_serves_the_next_one() {
+    let stack = Stack::start().await;
+    let _relay = stack.relay().spawn();
+    for n in 1..=3 {
+        emit(&stack.db, n, n).await;
+        stack.drained().await;
+        stack.db.run("DROP EXTENSION outbox").await;
+        stack.db.run("CREATE EXTENSION outbox").await;
+    }
+    assert_counts_to(&stack.records(Isolation::ReadCommitted).await, 3);
+}
+
+#[tokio::test]
 async fn terminated_workers_come_back() {
     let stack = Stack::start().await;
     let _relay = stack.relay().spawn();

@@ -241,7 +241,6 @@ async fn modules_and_lookups_survive_a_dump_and_go_with_the_extension() {
     let relay = stack.relay().spawn();
     assert_eq!(stack.delivered().await[0].json()["customer"], json!({"tier": "gold"}));
     relay.kill().await;
-    stack.db.wait_for("SELECT count(*) = 0 FROM pg_stat_activity WHERE usename = 'relay'").await;
     stack.db.run("DROP EXTENSION outbox").await;
     assert!(stack.db.holds("SELECT to_regnamespace('outbox_lookups') IS NULL").await);
 }
