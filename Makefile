@@ -4,6 +4,7 @@
 # make test        every test, on real PostgreSQL and Kafka; T='emit:: workers::' picks some, PG=18 a major
 # make test-full   the same at full size, with the slow tests, and on the other majors
 # make chaos       random faults under load for 20 minutes, from a printed seed; ARGS=--help lists the options
+# make fuzz        fuzzes the batch and cursor parsers for FUZZ_SECONDS each; needs nightly and cargo-fuzz
 # make bench       the benchmarks beside Debezium; ARGS=--help lists the options
 # make lint        rustfmt, clippy and shellcheck
 # make install     PG_CONFIG=... PREFIX=... [SUDO=sudo]
@@ -14,6 +15,7 @@ PG_CONFIG ?= pg_config
 PREFIX ?= /usr/local
 PROFILE ?= dev
 BENCH_PROFILE ?= release
+FUZZ_SECONDS ?= 60
 
 out := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 cargo_flags := --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--features outbox-relay/failpoints)
@@ -30,7 +32,7 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev shop test test-extension test-sdk test-languages test-full chaos bench run-bench lint install stack tools
+.PHONY: help demo dev shop test test-extension test-sdk test-languages test-full chaos fuzz bench run-bench lint install stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
@@ -63,6 +65,10 @@ test-full: $(addprefix postgres-,$(MAJORS)) target/modules/.languages
 
 chaos: stack
 	@$(out)/outbox-chaos $(ARGS)
+
+fuzz:
+	cd fuzz && for parser in batch cursor; do mkdir -p corpus/$$parser && \
+		cargo +nightly fuzz run $$parser corpus/$$parser seeds/$$parser -- -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 bench:
 	@$(MAKE) run-bench PROFILE=$(BENCH_PROFILE)

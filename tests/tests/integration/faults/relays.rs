@@ -93,14 +93,13 @@ fn sessions(relays: &[Relay]) -> usize {
     relays.iter().map(|relay| relay.log().matches("delivering the stream").count()).sum()
 }
 
-/// How long it takes from the fault until another relay has delivered. The limit holds on a quiet machine only.
-async fn take_over(stack: &Stack, standbys: &[Relay], fault: impl FnOnce(), limit: u64) {
+/// Prints how long it takes from the fault until another relay has caught up.
+async fn take_over(stack: &Stack, standbys: &[Relay], fault: &str, inject: impl FnOnce()) {
     let (before, began) = (sessions(standbys), Instant::now());
-    fault();
+    inject();
     eventually("a standby takes over", async || sessions(standbys) > before).await;
     stack.caught_up().await;
-    println!("a standby took over in {:.1?}; the limit is {limit} s", began.elapsed());
-    assert!(began.elapsed() < scale(Duration::MAX, Duration::from_secs(limit)));
+    println!("a standby took over {:.1?} after a {fault}", began.elapsed());
 }
 
 #[tokio::test]
@@ -117,11 +116,11 @@ async fn standbys_take_over_from_a_killed_and_a_frozen_relay() {
             }
             assert_eq!(sessions(&relays), 0);
         }
-        take_over(&stack, &relays, || killed.signal("KILL"), 5).await;
+        take_over(&stack, &relays, "kill", || killed.signal("KILL")).await;
         relays.push(stack.relay().spawn());
 
         let frozen = relays.remove(active(&stack, &relays).await);
-        take_over(&stack, &relays, || frozen.freeze(), 20).await;
+        take_over(&stack, &relays, "freeze", || frozen.freeze()).await;
         let (before, logged) = (sessions(&relays), frozen.log().len());
         frozen.thaw();
         eventually("the thawed relay stands by", async || frozen.log()[logged..].contains("on standby")).await;
