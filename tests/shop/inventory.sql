@@ -18,7 +18,7 @@ BEGIN
     WHEN 'ReserveStock' THEN
         UPDATE stock SET on_hand = on_hand - wanted.quantity WHERE product = wanted.product AND on_hand >= wanted.quantity;
         succeeded := FOUND;
-        INSERT INTO reservations SELECT wanted.* WHERE succeeded;
+        INSERT INTO reservations SELECT wanted.id, wanted.product, wanted.quantity WHERE succeeded;
     WHEN 'ReleaseStock' THEN
         WITH released AS (DELETE FROM reservations WHERE order_id = wanted.id RETURNING *)
         UPDATE stock SET on_hand = on_hand + quantity FROM released WHERE stock.product = released.product;

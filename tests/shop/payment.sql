@@ -25,7 +25,7 @@ BEGIN
     WHEN 'Charge' THEN
         UPDATE accounts SET balance = balance - bill.total WHERE customer = bill.customer AND balance >= bill.total;
         succeeded := FOUND;
-        INSERT INTO charges SELECT bill.* WHERE succeeded;
+        INSERT INTO charges SELECT bill.id, bill.customer, bill.total WHERE succeeded;
         IF (SELECT is_silent FROM accounts WHERE customer = bill.customer) THEN
             RETURN;
         END IF;
