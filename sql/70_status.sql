@@ -19,7 +19,8 @@ CREATE FUNCTION outbox._status(
     OUT state text, OUT cause text, OUT problem text,
     OUT pending_events bigint, OUT oldest_pending_age interval, OUT backlog_bytes bigint, OUT retained_wal_bytes bigint,
     OUT table_bytes bigint, OUT dead_letters bigint, OUT held_events bigint, OUT delivered_events bigint,
-    OUT reader text, OUT reader_reason text, OUT relay text, OUT notice text, OUT noticed_at timestamptz
+    OUT reader text, OUT reader_reason text, OUT relay text, OUT notice text, OUT noticed_at timestamptz,
+    OUT stuck_sagas bigint
 ) LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS $$
 DECLARE
@@ -42,6 +43,7 @@ BEGIN
     retained_wal_bytes := workers ->> 'retained_wal_bytes';
     SELECT sum(coalesce(bytes, outbox._segment_bytes(number))) INTO table_bytes FROM outbox._segments;
     SELECT dead, held INTO dead_letters, held_events FROM outbox._dead_letter_totals(stream.acknowledged);
+    stuck_sagas := outbox._stuck_sagas();
     reader := workers ->> 'reader';
     reader_reason := workers ->> 'reader_reason';
     notice := stream.notice;

@@ -86,6 +86,7 @@ fn table(status: &Status) -> String {
         ("Pending", Some(pending)),
         ("Delivered", Some(count("delivered_events").to_string())),
         ("Dead letters", Some(dead_letters)),
+        ("Stuck sagas", (count("stuck_sagas") > 0).then(|| format!("{}; see outbox.sagas", count("stuck_sagas")))),
         ("Relay", text("relay").or(Some("none".into()))),
         ("Reader", detailed("reader", "reader_reason")),
         ("Disk", Some(format!("{} of events, {} of WAL", bytes("table_bytes"), bytes("retained_wal_bytes")))),

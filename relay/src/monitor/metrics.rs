@@ -30,6 +30,7 @@ const STATUS_GAUGES: &[(&str, &str, &str)] = &[
     ("table_bytes", "table_bytes", "Size of outbox.events on disk"),
     ("dead_letters", "dead_letters", "Events that failed and wait for an operator"),
     ("held_events", "held_events", "Events that wait behind a dead letter"),
+    ("stuck_sagas", "stuck_sagas", "Sagas that cannot go on without an operator"),
 ];
 
 type Label = [(&'static str, String); 1];

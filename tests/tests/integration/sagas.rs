@@ -1,6 +1,6 @@
 //! Sagas: their definitions, their replies and their timers.
 
-use outbox_tests::{Database, Kafka, Postgres, Stack};
+use outbox_tests::{Database, Endpoint, Kafka, Postgres, Stack};
 use serde_json::{Value, json};
 use tokio_postgres::error::SqlState;
 
@@ -172,13 +172,13 @@ async fn a_compensation_backs_off_gets_stuck_and_is_retried() {
     assert_ne!(show(&app, "a", "command_id").await, first, "the participant has claimed that id");
     assert_eq!([pass(&app, "239s").await, pass(&app, "4 min").await, pass(&app, "1 year").await], [0, 1, 0]);
     assert_eq!(show(&app, "a", "state, step, attempt").await, "stuck|flight|3");
-    assert_eq!(db.text("SELECT outbox._stuck_sagas()").await, "1");
+    assert_eq!(db.text("SELECT stuck_sagas FROM outbox.status").await, "1");
 
     let retry = "SELECT outbox.retry_saga('Trip', 'a')";
     assert_eq!(app.error(retry).await.code(), &SqlState::INSUFFICIENT_PRIVILEGE);
     assert_eq!(db.text(retry).await, "compensating");
     assert_eq!(answer(&app, "a", "true").await, "applied|compensated");
-    assert_eq!(db.text("SELECT outbox._stuck_sagas()").await, "0");
+    assert_eq!(db.text("SELECT stuck_sagas FROM outbox.status").await, "0");
     let unbook = "Flight a-seat Unbook";
     assert_eq!(
         emitted(&db, "a").await[1..],
@@ -219,8 +219,10 @@ async fn a_time_out_runs_from_delivery_and_not_while_the_command_is_a_dead_lette
     keeper_runs_for(db, 3).await;
     assert_eq!(db.text("SELECT DISTINCT state, times_out_at FROM outbox.sagas").await, "running|");
 
-    let _relay = stack.relay().spawn();
+    let endpoint = Endpoint::reserve();
+    let _relay = stack.relay().args(&["--listen", &endpoint.address()]).spawn();
     wait_for(db, "a", "state = 'stuck'").await;
+    endpoint.wait_for_metric("outbox_stuck_sagas", 1.0).await;
     assert_eq!(show(db, "dead", "state, times_out_at").await, "running|");
     let records = stack.delivered().await;
     let types: Vec<_> = records.iter().map(|record| (record.key(), record.header("eventType").unwrap())).collect();
@@ -280,7 +282,7 @@ async fn the_keeper_outlasts_locks_and_bad_sagas_and_expires_finished_ones() {
     postgres.set("outbox.workers", "on").await;
     wait_for(&db, "good", "reason = 'deadline'").await;
     wait_for(&db, "large", "state = 'running' AND error LIKE 'event is too large%'").await;
-    assert_eq!(db.text("SELECT outbox._stuck_sagas()").await, "1");
+    assert_eq!(db.text("SELECT stuck_sagas FROM outbox.status").await, "1");
     holder.run("ROLLBACK").await;
     wait_for(&db, "locked", "reason = 'deadline'").await;
 
