@@ -73,29 +73,51 @@ BEGIN
     END LOOP;
 END $$;
 
--- Drops at most one segment, and only one whose every stamp is in an acknowledged batch.
-CREATE FUNCTION outbox._drop_segment(retention_seconds bigint) RETURNS boolean LANGUAGE plpgsql
-SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms'
-AS $$
+-- A segment is delivered when its every stamp is in an acknowledged batch.
+CREATE FUNCTION outbox._mark_delivered() RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     undelivered int8multirange := outbox._uncovered((outbox._delivered_batch()).covered);
-    expired bigint;
 BEGIN
     IF EXISTS (SELECT FROM outbox._segments WHERE sealed_at IS NOT NULL AND NOT delivered) THEN
         UPDATE outbox._segments SET delivered = true
         WHERE NOT delivered
             AND last_stamp < (SELECT coalesce(min(stamp), 9223372036854775807) FROM outbox._runs(undelivered, 0, 1));
     END IF;
-    SELECT min(number) INTO expired FROM outbox._segments
-    WHERE delivered AND sealed_at <= now() - retention_seconds * interval '1 second';
-    IF expired IS NULL THEN
+END $$;
+
+CREATE FUNCTION outbox._remove_segment(number bigint, archive boolean) RETURNS void LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    EXECUTE format('LOCK ONLY outbox.events, ONLY outbox._stamps, outbox.events_%1$s, outbox._stamps_%1$s NOWAIT', number);
+    EXECUTE format(CASE WHEN archive THEN $sql$
+        ALTER TABLE outbox.events DETACH PARTITION outbox.events_%1$s;
+        ALTER TABLE outbox.events_%1$s RENAME TO archived_events_%1$s;
+        ALTER TABLE outbox.archived_events_%1$s RESET (autovacuum_enabled, vacuum_truncate);
+        GRANT SELECT ON outbox.archived_events_%1$s TO outbox_admin;
+    $sql$ ELSE 'DROP TABLE outbox.events_%1$s' END, number);
+    EXECUTE format('DROP TABLE outbox._stamps_%1$s; DELETE FROM outbox._segments WHERE number = %1$s', number);
+    DELETE FROM outbox._discarded WHERE discarded_at < (SELECT min(opened_at) FROM outbox._segments);
+END $$;
+
+-- Removes at most one delivered segment: the oldest that is past the retention or over the cap.
+CREATE FUNCTION outbox._drop_segment(retention_seconds bigint) RETURNS boolean LANGUAGE plpgsql
+SET search_path = pg_catalog, pg_temp SET lock_timeout = '1ms'
+AS $$
+DECLARE
+    cap bigint := nullif(pg_size_bytes(current_setting('outbox.max_retained_size')), -1);
+    oldest record;
+BEGIN
+    PERFORM outbox._mark_delivered();
+    SELECT number, sealed_at <= now() - retention_seconds * interval '1 second' AS expired, sum(bytes) OVER () AS retained
+    INTO oldest FROM outbox._segments WHERE delivered ORDER BY sealed_at, number LIMIT 1;
+    IF (oldest.expired OR oldest.retained > cap) IS NOT TRUE THEN
         RETURN false;
     END IF;
-    EXECUTE format($sql$
-        LOCK ONLY outbox.events, ONLY outbox._stamps, outbox.events_%1$s, outbox._stamps_%1$s NOWAIT;
-        DROP TABLE outbox.events_%1$s, outbox._stamps_%1$s;
-        DELETE FROM outbox._segments WHERE number = %1$s;
-    $sql$, expired);
+    PERFORM outbox._remove_segment(oldest.number, current_setting('outbox.archive')::boolean);
+    IF NOT oldest.expired THEN
+        RAISE LOG 'removed outbox.events_% early, to keep within outbox.max_retained_size', oldest.number;
+    END IF;
     RETURN true;
 EXCEPTION WHEN lock_not_available THEN
     RETURN false;

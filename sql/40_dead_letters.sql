@@ -41,6 +41,20 @@ CREATE INDEX ON outbox._dead_letters (round) WHERE round IS NOT NULL;
 CREATE INDEX ON outbox._dead_letters (position) WHERE error IS NOT NULL;
 SELECT pg_extension_config_dump('outbox._dead_letters', '');
 
+-- Keeps a discarded event from passing for delivered, for as long as outbox.events has it.
+CREATE TABLE outbox._discarded (
+    position     bigint,
+    aggregate    bytea NOT NULL,
+    id           text NOT NULL,
+    created_at   timestamptz NOT NULL,
+    headers      json,
+    error        text,
+    discarded_at timestamptz DEFAULT clock_timestamp(),
+    PRIMARY KEY (discarded_at, position)
+);
+CREATE INDEX ON outbox._discarded (aggregate);
+SELECT pg_extension_config_dump('outbox._discarded', '');
+
 CREATE VIEW outbox.dead_letters AS
 SELECT id, aggregate_type, aggregate_id, event_type,
     CASE
@@ -84,6 +98,8 @@ END;
 
 CREATE FUNCTION outbox._discard(positions bigint[]) RETURNS bigint LANGUAGE sql
 BEGIN ATOMIC
+    INSERT INTO outbox._discarded
+    SELECT position, aggregate, id, created_at, headers, error FROM outbox._dead_letters WHERE position = ANY (positions);
     SELECT outbox._retry(array(
         SELECT position FROM outbox._dead_letters WHERE position = ANY (positions) AND error IS NOT NULL));
     DELETE FROM outbox._dead_letters WHERE position = ANY (positions);

@@ -3,6 +3,7 @@
 mod consumers;
 mod decoder;
 mod emit;
+mod erase;
 mod keeper;
 mod launcher;
 mod layout;

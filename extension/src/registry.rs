@@ -30,6 +30,8 @@ pub struct Database {
     pub lacks_extension: AtomicBool,
     /// Batches come from the decoder and not from the table.
     pub decoding: AtomicBool,
+    /// Events were erased that are in no batch yet, so the decoder may still bring them.
+    pub erased_unbatched: AtomicBool,
     /// The end of the latest commit that emitted.
     pub commit_lsn: AtomicU64,
     /// The oldest WAL that the decoder's slot holds, or 0.

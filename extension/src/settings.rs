@@ -8,6 +8,9 @@ pub static WORKERS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static RETENTION_SECONDS: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 60 * 60);
 /// A default broker takes 1,048,588 bytes.
 pub static MAX_EVENT_BYTES: GucSetting<i32> = GucSetting::<i32>::new(1_000_000);
+/// These two are read by sql/31_upkeep.sql.
+static MAX_RETAINED_KB: GucSetting<i32> = GucSetting::<i32>::new(10 << 20);
+static ARCHIVE: GucSetting<bool> = GucSetting::<bool>::new(false);
 static SEGMENT_KB: GucSetting<i32> = GucSetting::<i32>::new(128 << 10);
 static MAX_SLOT_WAL_KB: GucSetting<i32> = GucSetting::<i32>::new(128 << 10);
 
@@ -44,6 +47,21 @@ pub fn define() {
         &RETENTION_SECONDS,
         0,
         GucFlags::UNIT_S,
+    );
+    define_for_workers(
+        c"outbox.max_retained_size",
+        c"How much disk delivered events may take, whatever their age. -1 is no limit.",
+        &MAX_RETAINED_KB,
+        -1,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_bool_guc(
+        c"outbox.archive",
+        c"Detaches old partitions of outbox.events instead of dropping them.",
+        c"",
+        &ARCHIVE,
+        GucContext::Sighup,
+        GucFlags::default(),
     );
     define_for_workers(
         c"outbox.segment_size",

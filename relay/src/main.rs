@@ -4,6 +4,7 @@ mod cli;
 mod core;
 mod database;
 mod delivery;
+mod event_row;
 mod failpoint;
 mod kafka;
 mod modules;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, bail, ensure};
-use outbox_batch::{Event, is_topic_char, parse_headers};
+use outbox_batch::{Event, is_topic_char, parse_stored_headers};
 
 use crate::record::{Record, RecordHeader};
 
@@ -25,7 +25,7 @@ impl Routing {
         headers.push(header("createdAt", humantime::format_rfc3339_micros(created_at).to_string()));
         headers.extend(event.schema_version.map(|version| header("schemaVersion", version.to_string())));
         if let Some(json) = event.headers {
-            headers.extend(parse_headers(json)?.into_iter().map(|(name, value)| (name, value.map(into_bytes))));
+            headers.extend(parse_stored_headers(json)?.into_iter().map(|(name, value)| (name, value.map(into_bytes))));
         }
         Ok(Record {
             topic: self.topic.render(event).into(),

@@ -8,7 +8,7 @@ pub struct Event<'a> {
     /// Microseconds since the Unix epoch.
     pub created_at: i64,
     pub schema_version: Option<i64>,
-    /// A JSON object that [`crate::parse_headers`] accepts.
+    /// A JSON object that [`crate::parse_stored_headers`] accepts.
     pub headers: Option<&'a str>,
     pub payload: Payload<'a>,
 }

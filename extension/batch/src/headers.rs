@@ -6,6 +6,8 @@ use std::fmt;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::Replay;
+
 /// The headers that the relay sets, which an event may not bring itself.
 pub const BUILT_IN_HEADERS: [&str; 5] = ["id", "eventType", "createdAt", "schemaVersion", "replay"];
 
@@ -28,6 +30,14 @@ pub enum HeaderError {
 pub fn parse_headers(json: &str) -> Result<Vec<Header<'_>>, HeaderError> {
     let Members(members) = serde_json::from_str(json)?;
     members.into_iter().map(|(Text(name), value)| header(name, value.get())).collect()
+}
+
+/// Also takes the mark of a replay, which becomes the `replay` header.
+pub fn parse_stored_headers(json: &str) -> Result<Vec<Header<'_>>, HeaderError> {
+    let Some(replay) = Replay::of(json) else { return parse_headers(json) };
+    let Members(members) = serde_json::from_str(json)?;
+    let own = members.into_iter().skip(1).map(|(Text(name), value)| header(name, value.get()));
+    [Ok(("replay".into(), Some(replay.at.into())))].into_iter().chain(own).collect()
 }
 
 fn header<'a>(name: Cow<'a, str>, json: &'a str) -> Result<Header<'a>, HeaderError> {

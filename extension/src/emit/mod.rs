@@ -1,12 +1,14 @@
 //! `outbox.emit()` and its siblings: check the arguments, then insert one row with no plan.
 
 mod check;
+mod copy;
 mod segment;
 pub mod transaction;
 
 use outbox_batch::{Event, Payload};
 use uuid::Uuid;
 
+pub use self::copy::append_copy;
 pub use self::segment::relation_changed;
 use crate::pg::{self, Arguments, Text, Value};
 

@@ -78,6 +78,15 @@ impl Feed {
         }
     }
 
+    /// Call it in each transaction that may fill a batch. `erase()` cannot run during one.
+    pub fn heed_erasure(&mut self) -> bool {
+        let erased = self.shared.erased_unbatched.swap(false, SeqCst);
+        if erased {
+            self.give_up(Some("the decoder restarts after outbox.erase()"));
+        }
+        erased
+    }
+
     fn give_up(&mut self, reason: Option<&str>) {
         self.link = None;
         self.next_start = Instant::now() + RESTART_DELAY;

@@ -89,7 +89,9 @@ impl Keeper {
             return if feed.is_decoding() { Filled::Drained } else { Filled::More };
         }
         let filled = extension.transaction(|| {
-            let filled = if from_decoder {
+            let filled = if feed.heed_erasure() {
+                Filled::More
+            } else if from_decoder {
                 feed.fill(stream)
             } else {
                 let join_point = feed.join_point();

@@ -92,3 +92,9 @@ fn emit_bytes(call: FunctionCallInfo) -> Vec<u8> {
 fn emit_tombstone(call: FunctionCallInfo) -> Vec<u8> {
     call_emit(call, PayloadType::Tombstone)
 }
+
+#[pg_extern(sql = false)]
+fn append_copy(call: FunctionCallInfo) {
+    // SAFETY: It reads the arguments as sql/72_replay.sql declares them.
+    crate::emit::append_copy(&unsafe { Arguments::new(call) });
+}

@@ -19,6 +19,12 @@ pub fn lock_extension(extension: Oid) {
     unsafe { pg_sys::LockDatabaseObject(pg_sys::ExtensionRelationId, extension, 0, pg_sys::AccessShareLock as i32) }
 }
 
+/// Conflicts with [`lock_extension`].
+pub fn lock_extension_exclusively(extension: Oid) {
+    // SAFETY: Any OID can be locked.
+    unsafe { pg_sys::LockDatabaseObject(pg_sys::ExtensionRelationId, extension, 0, pg_sys::AccessExclusiveLock as i32) }
+}
+
 /// The transactions, prepared ones included, that had a relation locked for writing at one moment.
 pub struct Barrier(Vec<pg_sys::VirtualTransactionId>);
 

@@ -2,8 +2,12 @@
 
 mod dead_letters;
 mod module;
+mod replay;
+mod selection;
 mod sources;
 mod status;
+mod tail;
+mod verify;
 
 use std::io::{ErrorKind, IsTerminal};
 use std::process::ExitCode;
@@ -52,6 +56,12 @@ enum Command {
     Status(status::Command),
     /// Serve the status as metrics and health checks, with no relay
     Monitor(status::Monitor),
+    /// Follow events as they are committed
+    Tail(tail::Command),
+    /// Compare stored events with Kafka, and list what is missing or repeated
+    Verify(Box<verify::Command>),
+    /// Send stored events again
+    Replay(replay::Command),
     /// List, retry or discard events that could not be delivered
     DeadLetters(dead_letters::Command),
     /// Make, test and manage WebAssembly modules
@@ -101,6 +111,9 @@ fn run(cli: Cli) -> Result<()> {
         Command::Relay(options) => delivery::run(&options, runtime.handle()),
         Command::Status(command) => runtime.block_on(command.run()),
         Command::Monitor(command) => runtime.block_on(command.run()),
+        Command::Tail(command) => runtime.block_on(command.run()),
+        Command::Verify(command) => command.run(runtime.handle()),
+        Command::Replay(command) => runtime.block_on(command.run()),
         Command::DeadLetters(command) => runtime.block_on(command.run()),
         Command::Module(command) => runtime.block_on(command.run()),
     }

@@ -4,6 +4,7 @@
 //! producer, and the next session starts from what PostgreSQL and Kafka have stored.
 
 mod health;
+mod indexer;
 mod lease;
 mod meter;
 mod pump;
@@ -96,6 +97,7 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     if let Some(address) = options.listen {
         monitor::serve(address, &options.database, Some(relay.health.clone()), runtime)?;
     }
+    runtime.spawn(indexer::keep_indexing(options.database.clone()));
     let backoff =
         ExponentialBuilder::new().with_min_delay(MAX_BACKOFF / 32).with_max_delay(MAX_BACKOFF).without_max_times();
     let (launched, mut delays) = (Instant::now(), backoff.build());

@@ -1,7 +1,7 @@
 //! Turns events into records and sends them, as the rules in `core::sift` allow.
 
 use anyhow::Result;
-use outbox_batch::Event;
+use outbox_batch::{Event, Replay};
 
 use super::pump::Pump;
 use crate::cli::printable;
@@ -25,6 +25,15 @@ impl<'a> Candidate<'a> {
             Self::Transformed(records) => records,
             Self::Failed(_) | Self::Wait(_) => &[],
         }
+    }
+
+    fn redirect(&mut self, topic: &'a str) {
+        let records = match self {
+            Self::Plain(record) => std::slice::from_mut(record),
+            Self::Transformed(records) => records,
+            Self::Failed(_) | Self::Wait(_) => return,
+        };
+        records.iter_mut().for_each(|record| (record.topic, record.partition) = (topic.into(), None));
     }
 
     /// An event's records go all or none.
@@ -74,6 +83,17 @@ impl Pump<'_> {
 
     /// One for each of the first events.
     fn candidates<'e>(&mut self, events: &[Event<'e>]) -> Result<Vec<Candidate<'e>>> {
+        let mut candidates = self.transform(events)?;
+        // After the modules, so that none sends a replay for another topic to a live one.
+        for (candidate, event) in candidates.iter_mut().zip(events) {
+            if let Some(Replay { topic: Some(topic), .. }) = event.headers.and_then(Replay::of) {
+                candidate.redirect(topic);
+            }
+        }
+        Ok(candidates)
+    }
+
+    fn transform<'e>(&mut self, events: &[Event<'e>]) -> Result<Vec<Candidate<'e>>> {
         if !self.chain.is_at(self.chain_version) {
             // Compiling may take longer than a transaction can stay open.
             self.commit()?;

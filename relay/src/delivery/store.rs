@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::sync::Mutex;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use outbox_batch::{Entries, Event, PROTOCOL_VERSION, Payload};
+use outbox_batch::{Entries, PROTOCOL_VERSION, Payload};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row, Statement};
@@ -16,6 +16,7 @@ use crate::core::cursor::Cursor;
 use crate::core::holds::Holds;
 use crate::core::sift::Placed;
 use crate::database::Database;
+use crate::event_row::event_of;
 use crate::modules::Failure;
 use crate::monitor::Cause;
 
@@ -71,22 +72,7 @@ impl Letter {
     }
 
     pub fn placed(&self) -> Placed<'_> {
-        let row = &self.0;
-        let json = row.get::<_, Option<&str>>("payload").map(|json| Payload::Json(json.as_bytes()));
-        let since_epoch = row.get::<_, SystemTime>("created_at").duration_since(UNIX_EPOCH).unwrap_or_default();
-        let event = Event {
-            id: row.get("id"),
-            aggregate_type: row.get("aggregate_type"),
-            aggregate_id: row.get("aggregate_id"),
-            event_type: row.get("event_type"),
-            created_at: since_epoch.as_micros() as i64,
-            schema_version: row.get("schema_version"),
-            headers: row.get("headers"),
-            payload: json
-                .or(row.get::<_, Option<_>>("payload_bytes").map(Payload::Bytes))
-                .unwrap_or(Payload::Tombstone),
-        };
-        (row.get("position"), event)
+        (self.0.get("position"), event_of(&self.0))
     }
 }
 

@@ -1,10 +1,12 @@
 //! Everything that talks to Kafka.
 
+mod audit;
 mod config;
 mod sink;
 mod state;
 mod topics;
 
+pub use audit::Audit;
 pub use config::{Delivery, KafkaOptions};
 pub use sink::Sink;
 pub use state::{StateReader, StateTopic};

@@ -3,7 +3,7 @@
 use outbox_tests::{Endpoint, Relay, Stack, eventually, outbox, run};
 use serde_json::Value;
 
-use super::{emit, outbox_as, user_with};
+use super::{emit, emit_huge, outbox_as, small_topic, user_with};
 
 #[tokio::test]
 async fn the_command_prints_the_backlog_for_people_and_scripts() {
@@ -94,9 +94,9 @@ async fn metrics_count_what_happened_and_the_log_is_json_without_payloads() {
 #[tokio::test]
 async fn held_events_are_counted_exactly_without_reading_them() {
     let stack = Stack::start().await;
-    stack.kafka.create_topic(&stack.topic("Order"), 1, &[("max.message.bytes", "20000")]).await;
+    small_topic(&stack, "Order").await;
     let _relay = stack.relay().spawn();
-    stack.db.run("SELECT outbox.emit('Order', 1, 'Huge', to_json(repeat('x', 30000)), id => 'huge')").await;
+    stack.db.run(&emit_huge("Order", "1")).await;
     stack.db.run(&emit("Order", "1", 1..=12_000)).await;
     stack.drained().await;
 

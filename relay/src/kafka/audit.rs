@@ -1,0 +1,117 @@
+//! Reads topics back, for `outbox verify`.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
+use rdkafka::message::Headers;
+use rdkafka::{Message, Offset, TopicPartitionList};
+
+use super::REQUEST_TIMEOUT;
+use super::config::{Complaints, KafkaOptions};
+
+/// Longer than a transaction can stay open, since one that is open hides what follows it.
+const PATIENCE: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(20);
+const DEFAULTS: [(&str, &str); 3] =
+    [("fetch.wait.max.ms", "20"), ("fetch.queue.backoff.ms", "10"), ("queued.max.messages.kbytes", "16384")];
+
+pub struct Audit {
+    committed: BaseConsumer<Complaints>,
+    /// Only this one is told a partition's true end.
+    uncommitted: BaseConsumer<Complaints>,
+    admin: AdminClient<Complaints>,
+}
+
+impl Audit {
+    pub fn new(options: &KafkaOptions) -> Result<Self> {
+        let consumer = |isolation: &str| -> Result<BaseConsumer<Complaints>> {
+            let mut config = options.client_config(&DEFAULTS)?;
+            // It never joins its group.
+            config
+                .set("group.id", "outbox.verify")
+                .set("enable.auto.commit", "false")
+                .set("auto.offset.reset", "earliest");
+            Ok(config.set("isolation.level", isolation).create_with_context(Complaints::default())?)
+        };
+        Ok(Self {
+            committed: consumer("read_committed")?,
+            uncommitted: consumer("read_uncommitted")?,
+            admin: options.client_config(&[])?.create_with_context(Complaints::default())?,
+        })
+    }
+
+    pub async fn is_compacted(&self, topic: &str) -> Result<bool> {
+        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
+        let described = self.admin.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await?;
+        let mut policies =
+            described.iter().flatten().filter_map(|settings| settings.get("cleanup.policy")?.value.as_ref());
+        Ok(policies.any(|policy| policy.contains("compact")))
+    }
+
+    /// Visits the `id` of each committed record from a time up to the topic's present end, and whether it is a replay's.
+    /// A topic that does not exist has none.
+    pub fn read(&self, topic: &str, since: SystemTime, mut visit: impl FnMut(&[u8], bool) -> Result<()>) -> Result<()> {
+        let mut ends = self.assign(topic, since)?;
+        let mut last_record = Instant::now();
+        while !ends.is_empty() {
+            match self.committed.poll(POLL) {
+                Some(Ok(record)) => {
+                    let header = |name| record.headers()?.iter().find(|header| header.key == name)?.value;
+                    if let Some(id) = header("id") {
+                        visit(id, header("replay").is_some())?;
+                    }
+                    last_record = Instant::now();
+                    if ends.iter().all(|&(partition, end)| partition != record.partition() || record.offset() < end) {
+                        continue;
+                    }
+                }
+                Some(Err(error)) => self.committed.context().set(Some(&error.to_string())),
+                None => {}
+            }
+            // The position also moves past markers and aborted records.
+            let positions = self.committed.position()?;
+            ends.retain(|&(partition, end)| {
+                let position = positions.find_partition(topic, partition).map(|partition| partition.offset());
+                !matches!(position, Some(Offset::Offset(offset)) if offset >= end)
+            });
+            ensure!(last_record.elapsed() < PATIENCE, self.committed.context().explain("cannot read it to its end"));
+        }
+        Ok(self.committed.unassign()?)
+    }
+
+    /// Returns the partitions that have something to read, each with its end.
+    fn assign(&self, topic: &str, since: SystemTime) -> Result<BTreeSet<(i32, i64)>> {
+        let metadata = self.uncommitted.fetch_metadata(Some(topic), REQUEST_TIMEOUT).map_err(|error| {
+            self.uncommitted.poll(POLL);
+            anyhow!(self.uncommitted.context().explain(format_args!("cannot reach Kafka: {error}")))
+        })?;
+        let described = metadata.topics().first().context("Kafka's metadata lacks it")?;
+        match described.error().map(RDKafkaErrorCode::from) {
+            None => {}
+            Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::InvalidTopic) => {
+                return Ok(BTreeSet::new());
+            }
+            Some(code) => return Err(code.into()),
+        }
+        let milliseconds = since.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
+        let mut times = TopicPartitionList::new();
+        for partition in described.partitions() {
+            times.add_partition_offset(topic, partition.id(), Offset::Offset(milliseconds))?;
+        }
+        let (mut assignment, mut ends) = (TopicPartitionList::new(), BTreeSet::new());
+        for start in self.uncommitted.offsets_for_times(times, REQUEST_TIMEOUT)?.elements() {
+            start.error()?;
+            if start.offset() != Offset::End {
+                let (_, end) = self.uncommitted.fetch_watermarks(topic, start.partition(), REQUEST_TIMEOUT)?;
+                assignment.add_partition_offset(topic, start.partition(), start.offset())?;
+                ends.insert((start.partition(), end));
+            }
+        }
+        self.committed.assign(&assignment)?;
+        Ok(ends)
+    }
+}
