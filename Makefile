@@ -44,6 +44,7 @@ shop: stack
 	@$(out)/outbox-shop $(ORDERS)
 
 test: stack $(if $(T),,test-extension test-sdk)
+	@scripts/need-prometheus
 	cargo test $(cargo_flags) --no-fail-fast $(if $(T),--all-targets) -- $(T) $(if $(HARNESS_FULL),--include-ignored)
 
 # The extension's unit tests, which need no server.

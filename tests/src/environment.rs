@@ -43,6 +43,11 @@ pub fn jars(name: &str) -> PathBuf {
     made(&format!("stack/{name}"), &format!("scripts/need-jars {name}"))
 }
 
+/// The folder of `prometheus` and `promtool`.
+pub fn prometheus_bin() -> PathBuf {
+    made("stack/prometheus", "scripts/need-prometheus")
+}
+
 /// An example module's file.
 pub fn module(name: &str) -> PathBuf {
     made(&format!("modules/{name}.wasm"), "scripts/build-modules")

@@ -1,6 +1,7 @@
 //! Seeing what is wrong, and mending it.
 
 mod erase;
+mod prometheus;
 mod replay;
 mod retention;
 mod stalls;
