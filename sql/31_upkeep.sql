@@ -18,6 +18,8 @@ BEGIN
             USING heap WITH (autovacuum_enabled = false, vacuum_truncate = false);
         ALTER TABLE outbox._stamps ATTACH PARTITION outbox._stamps_%1$s FOR VALUES IN (%1$s);
     $sql$, added);
+    PERFORM outbox._revoke_default_grants('pg_class', format('outbox.%s_%s', name, added)::regclass)
+    FROM unnest('{events, _stamps}'::text[]) AS name;
     INSERT INTO outbox._segments (number, stamp_floor) VALUES (added, outbox._last_stamp());
     RETURN added;
 END $$;

@@ -11,6 +11,7 @@ mod modules;
 mod monitor;
 mod record;
 mod routing;
+mod text_file;
 
 use std::process::ExitCode;
 

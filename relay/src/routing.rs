@@ -59,6 +59,11 @@ enum Part {
 }
 
 impl TopicTemplate {
+    /// The topic if every placeholder stood for this text.
+    pub fn example(&self, text: &str) -> String {
+        self.0.iter().map(|part| if let Part::Literal(literal) = part { literal } else { text }).collect()
+    }
+
     fn render(&self, event: &Event) -> String {
         let mut topic = String::with_capacity(64);
         topic.extend(self.0.iter().map(|part| match part {

@@ -37,6 +37,8 @@ pub fn properties<'a>(settings: impl IntoIterator<Item = (&'a str, &'a str)>) ->
 pub struct KafkaOptions {
     brokers: usize,
     settings: String,
+    /// More entries for `listeners`, and for `listener.security.protocol.map`.
+    listeners: (String, String),
     jvm: &'static [&'static str],
 }
 
@@ -49,6 +51,13 @@ impl KafkaOptions {
     /// A line of server.properties.
     pub fn set(self, name: &str, value: &str) -> Self {
         Self { settings: self.settings + &properties([(name, value)]), ..self }
+    }
+
+    /// Another listener for a cluster of one broker: `listener("TLS", "SSL", &port)`.
+    pub fn listener(mut self, name: &str, protocol: &str, port: &Port) -> Self {
+        self.listeners.0 += &format!(",{name}://{port}");
+        self.listeners.1 += &format!(",{name}:{protocol}");
+        self
     }
 
     pub fn jvm(self, jvm: &'static [&'static str]) -> Self {
@@ -65,15 +74,17 @@ impl KafkaOptions {
 
         for (id, broker) in brokers.iter().enumerate() {
             let Broker { direct, controller, behind_proxy, proxy, dir, .. } = broker;
+            let (more, protocols) = &self.listeners;
+            let protocols = format!("DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT{protocols}");
             let defaults = properties([
                 ("process.roles", "broker,controller"),
                 ("node.id", &id.to_string()),
                 ("controller.quorum.voters", &voters),
                 ("controller.listener.names", "CONTROLLER"),
                 ("inter.broker.listener.name", "DIRECT"),
-                ("listeners", &format!("DIRECT://{direct},PROXIED://{behind_proxy},CONTROLLER://{controller}")),
-                ("advertised.listeners", &format!("DIRECT://{direct},PROXIED://{proxy}")),
-                ("listener.security.protocol.map", "DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT"),
+                ("listeners", &format!("DIRECT://{direct},PROXIED://{behind_proxy},CONTROLLER://{controller}{more}")),
+                ("advertised.listeners", &format!("DIRECT://{direct},PROXIED://{proxy}{more}")),
+                ("listener.security.protocol.map", &protocols),
                 ("log.dirs", &dir.path().join("data").to_string_lossy()),
                 ("num.partitions", "6"),
                 ("default.replication.factor", &replicas),
@@ -139,7 +150,7 @@ impl Kafka {
 
     /// A cluster of the test's own: `Kafka::private().brokers(3).start().await`.
     pub fn private() -> KafkaOptions {
-        KafkaOptions { brokers: 1, settings: String::new(), jvm: QUICK_JVM }
+        KafkaOptions { brokers: 1, settings: String::new(), listeners: Default::default(), jvm: QUICK_JVM }
     }
 
     pub fn is_shared(&self) -> bool {

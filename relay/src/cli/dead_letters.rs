@@ -7,12 +7,12 @@ use super::printable;
 use crate::database::Database;
 
 #[derive(clap::Args)]
-#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Command {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    database: Option<Database>,
+    database: Database,
 }
 
 #[derive(clap::Subcommand)]
@@ -46,11 +46,10 @@ const LIST_LIMIT: i64 = 1000;
 
 impl Command {
     pub async fn run(self) -> Result<()> {
-        match self.action.or(self.database.map(Action::List)) {
-            Some(Action::List(database)) => list(&database.connect().await?).await,
-            Some(Action::Retry(choice)) => choice.apply("retry", "Released for a retry").await,
-            Some(Action::Discard(choice)) => choice.apply("discard", "Discarded").await,
-            None => anyhow::bail!("--database-url is required"),
+        match self.action.unwrap_or(Action::List(self.database)) {
+            Action::List(database) => list(&database.connect().await?).await,
+            Action::Retry(choice) => choice.apply("retry", "Released for a retry").await,
+            Action::Discard(choice) => choice.apply("discard", "Discarded").await,
         }
     }
 }

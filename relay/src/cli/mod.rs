@@ -1,6 +1,7 @@
 //! The command line.
 
 mod dead_letters;
+mod doctor;
 mod module;
 mod replay;
 mod selection;
@@ -62,6 +63,8 @@ enum Command {
     Verify(Box<verify::Command>),
     /// Send stored events again
     Replay(replay::Command),
+    /// Check the set-up that a relay with the same options would meet, and say how to mend it
+    Doctor(Box<delivery::Options>),
     /// List, retry or discard events that could not be delivered
     DeadLetters(dead_letters::Command),
     /// Make, test and manage WebAssembly modules
@@ -114,6 +117,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Tail(command) => runtime.block_on(command.run()),
         Command::Verify(command) => command.run(runtime.handle()),
         Command::Replay(command) => runtime.block_on(command.run()),
+        Command::Doctor(options) => doctor::run(&options, runtime.handle()),
         Command::DeadLetters(command) => runtime.block_on(command.run()),
         Command::Module(command) => runtime.block_on(command.run()),
     }

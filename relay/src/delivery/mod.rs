@@ -27,7 +27,7 @@ use uuid::Uuid;
 
 pub use self::health::Health;
 use crate::database::Database;
-use crate::kafka::{Delivery, KafkaOptions, TopicLimits};
+use crate::kafka::{Delivery, KafkaOptions, TopicLimits, TopicOptions};
 use crate::modules::{Chain, Limits};
 use crate::monitor;
 use crate::routing::Routing;
@@ -37,34 +37,33 @@ const MAX_BACKOFF: Duration = Duration::from_secs(3);
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
-    database: Database,
+    pub database: Database,
     #[command(flatten)]
-    kafka: KafkaOptions,
+    pub kafka: KafkaOptions,
     #[command(flatten)]
-    routing: Routing,
+    pub routing: Routing,
     /// Exactly-once uses Kafka's transactions, and holds for read_committed consumers
     #[arg(long, value_enum, ignore_case = true, default_value = "exactly-once")]
-    delivery: Delivery,
+    pub delivery: Delivery,
     /// Where to serve /metrics, /livez and /readyz; a port alone is on loopback
     #[arg(long, value_name = "ADDR", value_parser = monitor::parse_address)]
     listen: Option<SocketAddr>,
     /// Exit if delivery cannot start within this time; 0s waits for ever
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = humantime::parse_duration)]
     startup_timeout: Duration,
-    /// How many topics this relay may create
-    #[arg(long, value_name = "N", default_value_t = 1000)]
-    max_new_topics: usize,
     /// Pause when modules fail this many aggregates in a row; 0 never pauses
     #[arg(long, value_name = "N", default_value_t = 20)]
     pause_after_failures: u16,
     #[command(flatten)]
-    limits: Limits,
+    pub topics: TopicOptions,
+    #[command(flatten)]
+    pub limits: Limits,
 }
 
 /// A fault in the set-up, which no waiting mends. At start-up it ends the relay at once.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Misfit(String);
+pub struct Misfit(pub String);
 
 /// What outlasts sessions.
 struct Relay<'a> {
@@ -82,14 +81,14 @@ struct Relay<'a> {
 
 pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     let _scenario = fail::FailScenario::setup();
-    options.kafka.client_config(&[])?;
+    options.kafka.check()?;
     let mut relay = Relay {
         options,
         runtime,
         id: Uuid::new_v4(),
         health: Arc::default(),
         chain: Chain::new(&options.limits, &options.database, runtime.clone())?,
-        topic_limits: TopicLimits { smallest: usize::MAX, creations_left: options.max_new_topics },
+        topic_limits: TopicLimits::new(&options.topics),
         started: false,
         met_original: false,
     };

@@ -79,6 +79,7 @@ impl Pump<'_> {
     /// Takes in what the lease has heard, and sends the dead letters that were released.
     fn catch_up(&mut self) -> Result<Flow> {
         self.hear_news()?;
+        self.runtime.block_on(self.lease.store.note_partitions(&self.topics.take_counts()))?;
         if self.retries_due { self.retry() } else { Ok(Flow::Continue) }
     }
 

@@ -168,6 +168,17 @@ impl Store {
         Ok(self.one("SELECT outbox._await_standbys(500)", &[]).await?.get(0))
     }
 
+    /// Leaves a notice in the status if a topic had another count before.
+    pub async fn note_partitions(&self, counts: &[(String, i32)]) -> Result<()> {
+        if counts.is_empty() {
+            return Ok(());
+        }
+        let (topics, partitions) = (column(counts, |(topic, _)| topic), column(counts, |(_, count)| count));
+        let row = self.one("SELECT outbox._note_partitions($1, $2, $3)", &[&self.lease, &topics, &partitions]).await?;
+        row.get::<_, Option<&str>>(0).inspect(|notice| tracing::warn!("{notice}"));
+        Ok(())
+    }
+
     pub async fn holds(&self) -> Result<Holds> {
         let mut holds = Holds::default();
         for row in self.call("SELECT * FROM outbox._held_aggregates($1)", &[&self.lease]).await? {

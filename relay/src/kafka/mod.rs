@@ -1,18 +1,22 @@
 //! Everything that talks to Kafka.
 
 mod audit;
+mod admin;
 mod config;
+mod probe;
 mod sink;
 mod state;
 mod topics;
 
 pub use audit::Audit;
+pub use admin::{Admin, TopicOptions, creation_advice, setting};
 pub use config::{Delivery, KafkaOptions};
+pub use probe::Probe;
 pub use sink::Sink;
 pub use state::{StateReader, StateTopic};
 pub use topics::{TopicLimits, Topics, illegal as illegal_topic};
 
 /// The topics that hold cursors, which no event may go to.
-const STATE_PREFIX: &str = "outbox.state.";
+pub const STATE_PREFIX: &str = "outbox.state.";
 /// How long one question to a broker may take.
 const REQUEST_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(5);

@@ -39,7 +39,7 @@ const DEFAULTS: [(&str, &str); 10] = [
 
 #[derive(Default)]
 pub struct Reports {
-    complaints: Complaints,
+    pub(super) complaints: Complaints,
     refusal: OnceLock<String>,
 }
 
@@ -58,7 +58,11 @@ impl ProducerContext for Reports {
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
         if let Err((error, record)) = result {
-            self.refusal.get_or_init(|| format!("Kafka did not take a record for {}: {error}", record.topic()));
+            self.refusal.get_or_init(|| match error.rdkafka_error_code() {
+                // This record and its topic are not to blame.
+                Some(RDKafkaErrorCode::PurgeQueue) => "Kafka did not take a record, and the rest were purged".into(),
+                _ => format!("Kafka did not take a record for {}: {error}", record.topic()),
+            });
         }
     }
 }
@@ -177,7 +181,7 @@ impl<'a> Sink<'a> {
     fn poll(&self) -> Result<()> {
         self.producer.poll(Duration::ZERO);
         if let Some(refusal) = self.producer.context().refusal.get() {
-            bail!("{refusal}");
+            bail!(self.producer.context().complaints.explain(refusal));
         }
         self.client().fatal_error().map_or(Ok(()), |(_, reason)| Err(anyhow!("the Kafka producer failed: {reason}")))
     }

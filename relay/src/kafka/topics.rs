@@ -3,97 +3,165 @@
 //! A record that the broker refuses fails its whole batch and everything behind it, so finding out
 //! afterwards would blame the neighbours.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use outbox_batch::{MAX_TOPIC_BYTES, is_topic_char};
-use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::NewTopic;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::runtime::Handle;
 
-use super::config::{Complaints, KafkaOptions};
+use super::admin::{Admin, TopicOptions, creation_advice, setting};
+use super::config::KafkaOptions;
 use super::{REQUEST_TIMEOUT, STATE_PREFIX, Sink};
+use crate::delivery::Misfit;
 use crate::record::Record;
 
 /// Stands in when the relay may not read a topic's settings.
 const DEFAULT_MAX_MESSAGE_BYTES: usize = 1_048_588;
 /// Nothing is refused on older knowledge than this, so a retry sees what an operator mended.
 const REFUSAL_AGE: Duration = Duration::from_millis(250);
-const BROKER_DEFAULT: i32 = -1;
+/// Partitions are counted again this often, and before the first record after a lull. So when partitions are added
+/// during a pause, no key goes to its old partition afterwards.
+const RECOUNT_INTERVAL: Duration = Duration::from_secs(10);
+const LULL: Duration = Duration::from_secs(2);
+const MAX_ABSENT: usize = 10_000;
 
 /// What outlasts a session.
 pub struct TopicLimits {
     /// The least `max.message.bytes` seen. It limits a whole batch, so the producer must keep below it.
     pub smallest: usize,
-    pub creations_left: usize,
+    creations_left: usize,
+    options: TopicOptions,
+}
+
+impl TopicLimits {
+    pub fn new(options: &TopicOptions) -> Self {
+        let creations_left = if options.no_create_topics { 0 } else { options.max_new_topics };
+        Self { smallest: usize::MAX, creations_left, options: options.clone() }
+    }
 }
 
 struct Topic {
     partitions: usize,
+    counted: Instant,
     max_bytes: usize,
     compacted: bool,
 }
 
 pub struct Topics<'a> {
-    admin: AdminClient<Complaints>,
-    runtime: &'a Handle,
+    admin: Admin<'a>,
     limits: &'a mut TopicLimits,
     /// An `Err` is why the topic cannot exist.
     known: HashMap<String, (Result<Topic, String>, Instant)>,
+    /// Topics that may not be created, and were waited for in vain.
+    absent: HashSet<String>,
+    last_used: Instant,
+    /// Counts from before this are stale.
+    recount_since: Instant,
+    new_counts: Vec<(String, i32)>,
 }
 
 impl<'a> Topics<'a> {
     pub fn new(options: &KafkaOptions, runtime: &'a Handle, limits: &'a mut TopicLimits) -> Result<Self> {
-        let admin = options.client_config(&[])?.create_with_context(Complaints::default())?;
-        Ok(Self { admin, runtime, limits, known: HashMap::new() })
+        Ok(Self {
+            admin: Admin::new(options, runtime)?,
+            limits,
+            known: HashMap::new(),
+            absent: HashSet::new(),
+            last_used: Instant::now(),
+            recount_since: Instant::now(),
+            new_counts: Vec::new(),
+        })
     }
 
     /// Learns of the records' topics all at once, and creates those that are missing.
     pub fn prepare<'r>(&mut self, records: impl Iterator<Item = &'r Record<'r>>, sink: &Sink) -> Result<()> {
-        // Only topics that exist are remembered for long: a module could name a new one for each event.
-        self.known.retain(|_, (topic, learned)| topic.is_ok() || learned.elapsed() <= REFUSAL_AGE);
-        let doubtful = records.filter(|record| match self.known.get(&*record.topic) {
-            Some((_, learned)) => self.refusal(record, sink).is_some() && learned.elapsed() > REFUSAL_AGE,
-            None => illegal(&record.topic).is_none(),
-        });
-        let names: BTreeSet<&str> = doubtful.map(|record| &*record.topic).collect();
-        if names.is_empty() {
-            return Ok(());
+        let now = Instant::now();
+        if now - std::mem::replace(&mut self.last_used, now) >= LULL || now - self.recount_since >= RECOUNT_INTERVAL {
+            self.recount_since = now;
         }
-        let (mut missing, mut refused) = (Vec::new(), HashMap::new());
-        for &name in &names {
-            match self.partitions(name, sink)? {
-                Some(_) => {}
-                None if missing.len() < self.limits.creations_left => missing.push(name),
-                None => {
-                    _ = refused.insert(
-                        name.to_owned(),
-                        "the relay has created as many topics as --max-new-topics allows".into(),
-                    )
+        // Only topics that exist are remembered for long: a module could name a new one for each event.
+        self.known.retain(|_, (topic, learned)| topic.is_ok() || now - *learned <= REFUSAL_AGE);
+        let (mut unknown, mut stale) = (BTreeSet::new(), BTreeSet::new());
+        for record in records {
+            let name = &*record.topic;
+            match self.known.get(name) {
+                None if illegal(name).is_none() => unknown.insert(name),
+                Some((_, learned)) if self.refusal(record, sink).is_some() && now - *learned > REFUSAL_AGE => {
+                    unknown.insert(name)
                 }
+                Some((Ok(topic), _)) if topic.counted < self.recount_since => stale.insert(name),
+                _ => continue,
+            };
+        }
+        for name in stale {
+            let partitions = partitions(name, sink)?;
+            match self.known.get_mut(name) {
+                Some((Ok(topic), _)) if partitions == Some(topic.partitions) => topic.counted = now,
+                _ => _ = unknown.insert(name),
             }
         }
-        let new =
-            missing.iter().map(|name| NewTopic::new(name, BROKER_DEFAULT, TopicReplication::Fixed(BROKER_DEFAULT)));
-        let not_created = self.create(&new.collect::<Vec<_>>())?;
-        self.limits.creations_left -= missing.len() - not_created.len();
-        refused.extend(not_created);
+        if unknown.is_empty() { Ok(()) } else { self.learn(unknown, sink) }
+    }
 
+    fn learn(&mut self, names: BTreeSet<&str>, sink: &Sink) -> Result<()> {
+        let refused = self.create_missing(&names, sink)?;
         let existing: Vec<&str> = names.into_iter().filter(|name| !refused.contains_key(*name)).collect();
-        let partitions = existing.iter().map(|name| self.await_partitions(name, sink)).collect::<Result<Vec<_>>>()?;
-        let settings = self.describe(&existing.iter().copied().map(ResourceSpecifier::Topic).collect::<Vec<_>>())?;
+        let partitions = existing.iter().map(|name| await_partitions(name, sink)).collect::<Result<Vec<_>>>()?;
+        let settings = self.admin.topic_settings(&existing)?;
         for ((name, partitions), settings) in existing.into_iter().zip(partitions).zip(settings) {
             let topic = Topic {
                 partitions,
+                counted: Instant::now(),
                 max_bytes: setting(&settings, "max.message.bytes").map_or(Ok(DEFAULT_MAX_MESSAGE_BYTES), str::parse)?,
                 compacted: setting(&settings, "cleanup.policy").is_some_and(|policy| policy.contains("compact")),
             };
             self.limits.smallest = self.limits.smallest.min(topic.max_bytes);
-            self.known.insert(name.to_owned(), (Ok(topic), Instant::now()));
+            self.absent.remove(name);
+            let before = self.known.insert(name.to_owned(), (Ok(topic), Instant::now()));
+            if !matches!(before, Some((Ok(before), _)) if before.partitions == partitions) {
+                self.new_counts.push((name.to_owned(), partitions.try_into()?));
+            }
         }
         self.known.extend(refused.into_iter().map(|(name, reason)| (name, (Err(reason), Instant::now()))));
         Ok(())
+    }
+
+    /// Returns the topics that cannot exist, each with the reason.
+    fn create_missing(&mut self, names: &BTreeSet<&str>, sink: &Sink) -> Result<HashMap<String, String>> {
+        let TopicLimits { creations_left, options, .. } = &mut *self.limits;
+        let (mut new, mut refused) = (Vec::new(), HashMap::new());
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        for &name in names {
+            if partitions(name, sink)?.is_some() {
+                continue;
+            }
+            if new.len() < *creations_left {
+                new.push(options.event_topic(name));
+            // A broker that is starting may call a topic missing, so one sighting makes no dead letter.
+            } else if self.absent.contains(name) || partitions_by(deadline, name, sink)?.is_none() {
+                if self.absent.len() >= MAX_ABSENT {
+                    self.absent.clear();
+                }
+                self.absent.insert(name.to_owned());
+                let reason = match options.no_create_topics {
+                    true => "it does not exist, and the relay runs with --no-create-topics",
+                    false => "the relay has created as many topics as --max-new-topics allows",
+                };
+                refused.insert(name.to_owned(), reason.to_owned());
+            }
+        }
+        let not_created = create(&self.admin, &new)?;
+        *creations_left -= new.len() - not_created.len();
+        refused.extend(not_created);
+        Ok(refused)
+    }
+
+    /// The partition counts that were learned or have changed since the last call.
+    pub fn take_counts(&mut self) -> Vec<(String, i32)> {
+        std::mem::take(&mut self.new_counts)
     }
 
     /// Whether the producer's batches fit every topic seen so far.
@@ -133,92 +201,77 @@ impl<'a> Topics<'a> {
     }
 
     pub fn prepare_state_topic(&self, name: &str, sink: &Sink) -> Result<()> {
-        if self.partitions(name, sink)?.is_none() {
-            let topic = NewTopic::new(name, 1, TopicReplication::Fixed(BROKER_DEFAULT));
-            let topic = topic.set("cleanup.policy", "compact").set("segment.bytes", "16777216");
-            if let Some((_, reason)) = self.create(&[topic])?.pop() {
+        if partitions(name, sink)?.is_none() {
+            ensure!(
+                !self.limits.options.no_create_topics,
+                Misfit(format!(
+                    "the state topic {name} does not exist, and the relay runs with --no-create-topics; create it \
+                     with one partition and cleanup.policy=compact"
+                ))
+            );
+            if let Some((_, reason)) = create(&self.admin, &[self.limits.options.state_topic(name)])?.pop() {
                 bail!("the state topic {name} cannot be created: {reason}");
             }
-            self.await_partitions(name, sink)?;
+            await_partitions(name, sink)?;
         }
         Ok(())
     }
 
-    /// The usual reason that transactions never start: a cluster too small for its own settings.
     pub fn obstacle_to_transactions(&self, sink: &Sink) -> Option<String> {
         let metadata = sink.client().fetch_metadata(Some("__transaction_state"), REQUEST_TIMEOUT).ok()?;
-        let brokers = metadata.brokers();
-        let settings = self.describe(&[ResourceSpecifier::Broker(brokers.first()?.id())]).ok()?.pop()?;
-        ["transaction.state.log.replication.factor", "transaction.state.log.min.isr"].into_iter().find_map(|name| {
-            let needed = setting(&settings, name)?.parse().ok().filter(|&needed: &usize| needed > brokers.len())?;
-            Some(format!(
-                "Kafka cannot do transactions: {name} is {needed}, and the number of live brokers is {}; \
-                 lower it, or use --delivery at-least-once",
-                brokers.len()
-            ))
-        })
-    }
-
-    /// `None` if the topic does not exist.
-    fn partitions(&self, name: &str, sink: &Sink) -> Result<Option<usize>> {
-        let metadata = sink.client().fetch_metadata(Some(name), REQUEST_TIMEOUT);
-        let metadata = metadata.map_err(|error| anyhow!(sink.explain(format!("cannot reach Kafka: {error}"))))?;
-        let topic = metadata.topics().first().context("Kafka's metadata lacks the topic that was asked for")?;
-        match topic.error().map(RDKafkaErrorCode::from) {
-            None => Ok(Some(topic.partitions().len())),
-            Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => Ok(None),
-            Some(code) => bail!("cannot use the topic {name}: {code}"),
-        }
-    }
-
-    /// A broker hears of a new topic a moment after the controller has made it.
-    fn await_partitions(&self, name: &str, sink: &Sink) -> Result<usize> {
-        let deadline = Instant::now() + REQUEST_TIMEOUT;
-        loop {
-            if let Some(partitions) = self.partitions(name, sink)? {
-                return Ok(partitions);
-            }
-            ensure!(Instant::now() < deadline, "the topic {name} was created, but Kafka does not show it");
-            std::thread::sleep(Duration::from_millis(5));
-        }
-    }
-
-    /// Returns the topics that can never exist, each with the reason. Other failures are errors, to be waited out.
-    fn create(&self, topics: &[NewTopic]) -> Result<Vec<(String, String)>> {
-        let mut refused = Vec::new();
-        if topics.is_empty() {
-            return Ok(refused);
-        }
-        for result in
-            self.runtime.block_on(self.admin.create_topics(topics, &options())).context("cannot create topics")?
-        {
-            match result {
-                Ok(name) => tracing::info!("created the topic {name}"),
-                Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
-                Err((name, RDKafkaErrorCode::InvalidTopic)) => {
-                    refused.push((name, "it collides with a topic whose name differs only in '.' and '_'".into()));
-                }
-                Err((name, code)) => bail!("cannot create the topic {name}: {code}"),
-            }
-        }
-        Ok(refused)
-    }
-
-    fn describe(&self, resources: &[ResourceSpecifier]) -> Result<Vec<ConfigResource>> {
-        if resources.is_empty() {
-            return Ok(Vec::new());
-        }
-        let described = self.runtime.block_on(self.admin.describe_configs(resources, &options()));
-        described.context("cannot read settings from Kafka")?.into_iter().map(|settings| Ok(settings?)).collect()
+        let obstacle = self.admin.obstacle_to_transactions(&metadata)?;
+        Some(format!("Kafka cannot do transactions: {obstacle}; lower it, or use --delivery at-least-once"))
     }
 }
 
-fn options() -> AdminOptions {
-    AdminOptions::new().request_timeout(Some(2 * REQUEST_TIMEOUT)).operation_timeout(Some(REQUEST_TIMEOUT))
+/// `None` if the topic does not exist. It asks through the producer, which then partitions by the same count.
+fn partitions(name: &str, sink: &Sink) -> Result<Option<usize>> {
+    let metadata = sink.client().fetch_metadata(Some(name), REQUEST_TIMEOUT).map_err(|error| {
+        let problem = sink.explain(format!("cannot reach Kafka: {error}"));
+        if sink.client().context().complaints.is_refusal() { Misfit(problem).into() } else { anyhow!(problem) }
+    })?;
+    let topic = metadata.topics().first().context("Kafka's metadata lacks the topic that was asked for")?;
+    match topic.error().map(RDKafkaErrorCode::from) {
+        None => Ok(Some(topic.partitions().len())),
+        Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => Ok(None),
+        Some(code @ RDKafkaErrorCode::TopicAuthorizationFailed) => {
+            bail!("cannot use the topic {name}: {code}; the relay needs an ACL that allows Write on it")
+        }
+        Some(code) => bail!("cannot use the topic {name}: {code}"),
+    }
 }
 
-fn setting<'a>(settings: &'a ConfigResource, name: &str) -> Option<&'a str> {
-    settings.get(name)?.value.as_deref()
+fn partitions_by(deadline: Instant, name: &str, sink: &Sink) -> Result<Option<usize>> {
+    let started = Instant::now();
+    loop {
+        let partitions = partitions(name, sink)?;
+        if partitions.is_some() || Instant::now() >= deadline {
+            return Ok(partitions);
+        }
+        std::thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)));
+    }
+}
+
+/// A broker hears of a new topic a moment after the controller has made it.
+fn await_partitions(name: &str, sink: &Sink) -> Result<usize> {
+    partitions_by(Instant::now() + REQUEST_TIMEOUT, name, sink)?
+        .with_context(|| format!("the topic {name} was created, but Kafka does not show it"))
+}
+
+/// Returns the topics that can never exist, each with the reason. Other failures are errors, to be waited out.
+fn create(admin: &Admin, topics: &[NewTopic]) -> Result<Vec<(String, String)>> {
+    let mut refused = Vec::new();
+    for result in admin.create(topics, false)? {
+        match result {
+            Ok(name) => tracing::info!("created the topic {name}"),
+            Err((_, RDKafkaErrorCode::TopicAlreadyExists)) => {}
+            Err((name, RDKafkaErrorCode::InvalidTopic)) => {
+                refused.push((name, "it collides with a topic whose name differs only in '.' and '_'".into()));
+            }
+            Err((name, code)) => bail!("cannot create the topic {name}: {code}; {}", creation_advice(code)),
+        }
+    }
+    Ok(refused)
 }
 
 pub fn illegal(name: &str) -> Option<&'static str> {

@@ -12,5 +12,7 @@ mod modules;
 mod operate;
 mod saga_properties;
 mod sagas;
+mod secure;
 mod shop;
+mod topics;
 mod workers;

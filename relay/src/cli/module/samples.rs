@@ -12,6 +12,7 @@ use tokio_postgres::types::ToSql;
 use uuid::Uuid;
 
 use crate::database::Database;
+use crate::text_file::read_text;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an event as a JSON object")]
@@ -32,13 +33,6 @@ struct Sample<'a> {
 
 fn even_if_null<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Option<&'a RawValue>, D::Error> {
     Deserialize::deserialize(deserializer).map(Some)
-}
-
-pub fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed, "{} is not UTF-8 text", path.display());
-    Ok(text.into_owned())
 }
 
 /// Reads a JSON array of events, or events one after another as in JSON Lines.

@@ -18,6 +18,7 @@ use crate::modules::trial::{FixedLookups, LookupsOnDemand, Trial};
 use crate::modules::{Limits, Lookups, Outcome};
 use crate::record::Record;
 use crate::routing::Routing;
+use crate::text_file::read_text;
 
 /// How long the events are run again, since a first call is several times slower than the rest.
 const TIMING: Duration = Duration::from_millis(200);
@@ -77,7 +78,7 @@ impl Test {
         let entries = self.samples().await?;
         let lookups: Arc<dyn Lookups> = match &self.lookups {
             Some(path) => Arc::new(
-                serde_json::from_str::<FixedLookups>(&samples::read_text(path)?)
+                serde_json::from_str::<FixedLookups>(&read_text(path)?)
                     .with_context(|| format!("cannot read the lookups in {}", path.display()))?,
             ),
             None => Arc::new(LookupsOnDemand::new(&self.database, &self.limits)),
