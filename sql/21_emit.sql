@@ -27,7 +27,7 @@ CREATE FUNCTION outbox.emit_bytes(
 
 CREATE FUNCTION outbox.emit_tombstone(
     aggregate_type text, aggregate_id anycompatible, event_type text,
-    headers outbox.anytext DEFAULT NULL
+    headers outbox.anytext DEFAULT NULL, schema_version bigint DEFAULT NULL, id outbox.anytext DEFAULT NULL
 ) RETURNS text LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'emit_tombstone_wrapper';
 
 GRANT EXECUTE ON FUNCTION

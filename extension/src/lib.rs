@@ -12,5 +12,6 @@ mod pg;
 mod registry;
 mod relay_support;
 mod settings;
+mod tracing;
 
 pgrx::pg_module_magic!();

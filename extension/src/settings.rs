@@ -79,6 +79,7 @@ pub fn define() {
     );
     crate::modules::define_settings();
     crate::consumers::define_settings();
+    crate::tracing::define_settings();
 }
 
 pub fn define_for_workers(

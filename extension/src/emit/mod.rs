@@ -35,7 +35,7 @@ pub fn emit(arguments: &Arguments, payload_type: PayloadType) -> Vec<u8> {
         PayloadType::Tombstone => (None, None),
     };
     let (headers, schema_version, given_id) = match payload_type {
-        PayloadType::Tombstone => (arguments.text(3), None, None),
+        PayloadType::Tombstone => (arguments.text(3), arguments.bigint(4), arguments.text(5)),
         _ => (arguments.text(4), arguments.bigint(5), arguments.text(6)),
     };
     let mut id_buffer = Uuid::encode_buffer();

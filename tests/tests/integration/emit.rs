@@ -5,7 +5,7 @@ use tokio_postgres::error::SqlState;
 use tokio_postgres::types::Type;
 
 /// As in an application's own CI: the extension, but no workers.
-async fn bare(encoding: &str) -> (Postgres, Database) {
+pub async fn bare(encoding: &str) -> (Postgres, Database) {
     let postgres = Postgres::options().without_preload().encoding(encoding).start().await;
     let db = postgres.db();
     db.run("CREATE EXTENSION outbox").await;

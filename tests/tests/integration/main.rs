@@ -1,5 +1,7 @@
 //! Every test that needs a server, in one binary so that they share one broker. Run them with `make test`.
 
+mod adopt;
+mod capture;
 mod checker;
 mod dead_letters;
 mod delivery;
