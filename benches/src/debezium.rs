@@ -2,14 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use outbox_tests::{Port, Postgres, Process, environment, eventually, java, properties, run};
+use outbox_tests::{Connect, Port, Postgres, Process};
 use serde_json::{Value, json};
 
 use crate::plan::{Plan, System};
-
-const STRINGS: &str = "org.apache.kafka.connect.storage.StringConverter";
 
 /// The newest Java installed, since Debezium is faster on each.
 pub fn newest_java() -> PathBuf {
@@ -22,23 +19,9 @@ pub fn newest_java() -> PathBuf {
 }
 
 fn connector(plan: &Plan, postgres: &Postgres) -> Value {
-    let mut config = json!({
-        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
-        "plugin.name": "pgoutput",
-        "database.hostname": "127.0.0.1",
-        "database.port": postgres.port.number.to_string(),
-        "database.user": "relay",
-        "database.password": "none",
-        "database.dbname": "postgres",
-        "topic.prefix": "shop",
-        "snapshot.mode": "no_data",
-        "table.include.list": "public.outboxevent",
-        "publication.autocreate.mode": "filtered",
-        "extended.headers.enabled": "false",
-        "transforms": "outbox",
-        "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
-    });
+    let mut config = Connect::outbox_router(postgres, "relay");
     let mut set = |name: &str, value: &str| config[name] = value.into();
+    set("extended.headers.enabled", "false");
     if plan.system == System::DebeziumForLatency {
         set("poll.interval.ms", "1");
         set("producer.override.linger.ms", "0");
@@ -68,67 +51,10 @@ fn connector(plan: &Plan, postgres: &Postgres) -> Value {
     json!({ "name": "outbox", "config": config })
 }
 
-/// Returns once it streams. Exactly-once needs Connect's distributed mode; otherwise it runs standalone.
+/// Returns once it streams.
 pub async fn start(plan: &Plan, postgres: &Postgres, brokers: &str, rest: &Port, dir: &Path) -> Process {
-    let [plugins, worker_file, connector_file] =
-        ["plugins", "worker.properties", "connector.json"].map(|name| dir.join(name));
-    if !plugins.exists() {
-        fs::create_dir(&plugins).unwrap();
-        std::os::unix::fs::symlink(environment::jars("debezium"), plugins.join("debezium")).unwrap();
-    }
-    let worker = properties([
-        ("bootstrap.servers", brokers),
-        ("listeners", &format!("http://{rest}")),
-        ("plugin.path", &plugins.to_string_lossy()),
-        ("plugin.discovery", "service_load"),
-        ("key.converter", STRINGS),
-        ("value.converter", STRINGS),
-    ]);
-    let mode = if plan.exactly_once {
-        properties([
-            ("exactly.once.source.support", "enabled"),
-            ("group.id", &format!("connect-{}", rest.number)),
-            ("config.storage.topic", "connect-configs"),
-            ("config.storage.replication.factor", "1"),
-            ("offset.storage.topic", "connect-offsets"),
-            ("offset.storage.partitions", "1"),
-            ("offset.storage.replication.factor", "1"),
-            ("status.storage.topic", "connect-status"),
-            ("status.storage.partitions", "1"),
-            ("status.storage.replication.factor", "1"),
-        ])
-    } else {
-        properties([("offset.storage.file.filename", &*dir.join("offsets").to_string_lossy())])
-    };
-    fs::write(&worker_file, worker + &mode).unwrap();
-    fs::write(&connector_file, connector(plan, postgres).to_string()).unwrap();
-
-    let mut command = java(newest_java(), "WARN");
-    command.args(["-XX:+UseParallelGC", "-Xmx2g"]);
-    if plan.exactly_once {
-        command.arg("org.apache.kafka.connect.cli.ConnectDistributed").arg(worker_file);
-    } else {
-        command.arg("org.apache.kafka.connect.cli.ConnectStandalone").arg(worker_file).arg(&connector_file);
-    }
-    let process = Process::spawn("Debezium", &mut command, &dir.join("log"), "KILL");
-    if plan.exactly_once {
-        eventually("Connect takes the connector", async || {
-            process.assert_running();
-            post(&connector_file, rest).await
-        })
-        .await;
-    }
-    eventually("Debezium streams", async || {
-        process.assert_running();
-        postgres.db().holds("SELECT true FROM pg_stat_replication WHERE state <> 'startup'").await
-    })
-    .await;
-    process
-}
-
-async fn post(connector_file: &Path, rest: &Port) -> bool {
-    let mut curl = Command::new("curl");
-    curl.args(["--fail", "--noproxy", "*", "--header", "Content-Type: application/json", "--data-binary"]);
-    curl.arg(format!("@{}", connector_file.display())).arg(format!("http://{rest}/connectors"));
-    run(curl).await.status.success()
+    let jvm = &["-XX:+UseParallelGC", "-Xmx2g"];
+    let connect =
+        Connect { brokers, rest, dir, java: newest_java(), jvm, exactly_once: plan.exactly_once, settings: &[] };
+    connect.start(&[connector(plan, postgres)], &postgres.db()).await
 }

@@ -11,6 +11,8 @@ pub struct Record<'a> {
     pub topic: Cow<'a, str>,
     /// `None` leaves the choice to the key's hash.
     pub partition: Option<i32>,
+    /// Milliseconds since 1970. `None` is the time of producing.
+    pub timestamp: Option<i64>,
     pub key: Option<Cow<'a, [u8]>>,
     pub value: Option<Cow<'a, [u8]>>,
     pub headers: Vec<RecordHeader<'a>>,

@@ -32,6 +32,7 @@
 
 mod chaos;
 mod checker;
+mod connect;
 mod consumer;
 mod database;
 mod endpoint;
@@ -51,6 +52,7 @@ mod wait;
 
 pub use chaos::Chaos;
 pub use checker::{Checker, Verdict, digest};
+pub use connect::Connect;
 pub use consumer::{Isolation, Record};
 pub use database::{Database, Session};
 pub use endpoint::Endpoint;

@@ -2,6 +2,7 @@
 
 mod dead_letters;
 mod doctor;
+mod import_debezium;
 mod module;
 mod replay;
 mod selection;
@@ -67,6 +68,8 @@ enum Command {
     Doctor(Box<delivery::Options>),
     /// List, retry or discard events that could not be delivered
     DeadLetters(dead_letters::Command),
+    /// Print the adopt() call and the relay's config that replace a Debezium connector
+    ImportDebezium(import_debezium::Command),
     /// Make, test and manage WebAssembly modules
     #[command(subcommand)]
     Module(module::Command),
@@ -119,6 +122,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Replay(command) => runtime.block_on(command.run()),
         Command::Doctor(options) => doctor::run(&options, runtime.handle()),
         Command::DeadLetters(command) => runtime.block_on(command.run()),
+        Command::ImportDebezium(command) => command.run(),
         Command::Module(command) => runtime.block_on(command.run()),
     }
 }

@@ -82,6 +82,7 @@ struct Relay<'a> {
 pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     let _scenario = fail::FailScenario::setup();
     options.kafka.check()?;
+    options.routing.check()?;
     let mut relay = Relay {
         options,
         runtime,

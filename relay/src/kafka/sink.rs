@@ -144,6 +144,7 @@ impl<'a> Sink<'a> {
             });
         let mut unsent = Some(BaseRecord::<[u8], [u8]> {
             partition: record.partition,
+            timestamp: record.timestamp,
             key: record.key.as_deref(),
             payload: record.value.as_deref(),
             headers: Some(headers),

@@ -37,7 +37,14 @@ impl StateTopic {
 
     pub fn record(&self, cursor: &Cursor) -> Record<'_> {
         let (key, value) = (Some(b"cursor".into()), Some(cursor.to_json().into()));
-        Record { topic: self.name.as_str().into(), partition: Some(0), key, value, headers: Vec::new() }
+        Record {
+            topic: self.name.as_str().into(),
+            partition: Some(0),
+            timestamp: None,
+            key,
+            value,
+            headers: Vec::new(),
+        }
     }
 
     pub fn reader<'a>(&'a self, options: &KafkaOptions, health: &'a Health) -> Result<StateReader<'a>> {

@@ -82,11 +82,12 @@ impl Worker {
         if seats.peek().is_none() {
             return Outcome::Untouched;
         }
-        let mut records = match routing.record(event) {
+        let unroutable = |error: anyhow::Error| {
+            Outcome::Failed(Failure { error: bounded(&format!("{error:#}")), module: None, attempts: 1 })
+        };
+        let mut records = match routing.draft(event) {
             Ok(record) => vec![record],
-            Err(error) => {
-                return Outcome::Failed(Failure { error: bounded(&format!("{error:#}")), module: None, attempts: 1 });
-            }
+            Err(error) => return unroutable(error),
         };
         for seat in seats {
             let mut attempts = 0;
@@ -104,7 +105,8 @@ impl Worker {
                 };
             }
         }
-        Outcome::Records(records)
+        let finished = records.iter_mut().try_for_each(|record| routing.finish(record));
+        finished.map_or_else(unroutable, |()| Outcome::Records(records))
     }
 }
 

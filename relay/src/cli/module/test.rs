@@ -74,6 +74,7 @@ struct Report<'a> {
 
 impl Test {
     pub async fn run(self) -> Result<()> {
+        self.routing.check()?;
         let (name, wasm) = self.source.load()?;
         let entries = self.samples().await?;
         let lookups: Arc<dyn Lookups> = match &self.lookups {
