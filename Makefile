@@ -61,6 +61,7 @@ test-languages: stack target/modules/.languages
 
 test-full: $(addprefix postgres-,$(MAJORS)) target/modules/.languages
 	@scripts/need-jars debezium
+	scripts/build-drivers
 	HARNESS_FULL=1 $(MAKE) test
 	for major in $(filter-out $(PG),$(MAJORS)); do $(MAKE) test PG=$$major || exit; done
 

@@ -13,6 +13,7 @@ GRANT USAGE ON SCHEMA outbox TO outbox_trigger;
 GRANT EXECUTE ON FUNCTION
     outbox.emit(text, anycompatible, text, json, outbox.anytext, bigint, outbox.anytext),
     outbox.emit(text, anycompatible, text, jsonb, outbox.anytext, bigint, outbox.anytext),
+    outbox._anytext_in,
     outbox.emit_bytes,
     outbox.emit_tombstone
 TO outbox_trigger;

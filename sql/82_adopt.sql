@@ -187,7 +187,8 @@ BEGIN
     END IF;
     EXECUTE format(
         'CREATE FUNCTION outbox_adopted.%1$I(regclass, tid) RETURNS void
-             LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off AS %2$L;
+             LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+             SET enable_seqscan = off SET jit = off AS %2$L;
          REVOKE ALL ON FUNCTION outbox_adopted.%1$I(regclass, tid) FROM PUBLIC;
          GRANT EXECUTE ON FUNCTION outbox_adopted.%1$I(regclass, tid) TO outbox_trigger;
          ALTER FUNCTION outbox_adopted.%1$I(regclass, tid) DEPENDS ON EXTENSION outbox;

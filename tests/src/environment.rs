@@ -52,3 +52,8 @@ pub fn prometheus_bin() -> PathBuf {
 pub fn module(name: &str) -> PathBuf {
     made(&format!("modules/{name}.wasm"), "scripts/build-modules")
 }
+
+/// The folder in which a language's recipe was built.
+pub fn driver(language: &str) -> PathBuf {
+    made(&format!("drivers/{language}"), "scripts/build-drivers")
+}

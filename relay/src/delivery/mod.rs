@@ -7,6 +7,7 @@ mod health;
 mod indexer;
 mod lease;
 mod meter;
+mod pooler;
 mod pump;
 mod retry;
 mod session;

@@ -29,6 +29,7 @@ impl Relay<'_> {
     pub(super) fn session(&mut self) -> Result<()> {
         self.health.new_session();
         self.chain.invalidate();
+        self.runtime.block_on(super::pooler::refuse_transaction_pooling(&self.options.database))?;
         let lease_id = Uuid::new_v4();
         let store = self.runtime.block_on(Store::connect(&self.options.database, lease_id))?;
         let Some((stream, server)) = self.stand_by(&store)? else { return Ok(()) };

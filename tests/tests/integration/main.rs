@@ -6,6 +6,7 @@ mod checker;
 mod dead_letters;
 mod debezium;
 mod delivery;
+mod drivers;
 mod emit;
 mod faults;
 mod harness;

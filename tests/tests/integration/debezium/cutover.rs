@@ -21,6 +21,7 @@ impl Application {
     async fn install(db: &Database) -> Self {
         db.run(
             "CREATE TABLE aggregates AS SELECT id, 0 AS n FROM generate_series(1, 20) id;
+             ALTER TABLE aggregates ADD PRIMARY KEY (id);
              CREATE TABLE stop ();
              CREATE TABLE outboxevent (id bigserial PRIMARY KEY, aggregatetype text, aggregateid text, type text,
                  payload jsonb, status text DEFAULT 'PENDING')",
@@ -95,7 +96,8 @@ async fn from_debezium_and_back_with_no_gap_repeat_or_reordering() {
     let mut application = Application::install(db).await;
     let (brokers, rest, dir) = (stack.kafka.address(), Port::reserve(), scratch_dir());
     let connect = worker(&brokers, &rest, &dir);
-    let config = connector(&stack, &json!({}), &stack.topic_prefix);
+    // Debezium's default, and the harder case: the publication is in use when the switch changes it.
+    let config = connector(&stack, &json!({"publication.autocreate.mode": "all_tables"}), &stack.topic_prefix);
     let connectors = [json!({"name": "outbox", "config": config})];
     let debezium = connect.start(&connectors, db).await;
     application.start();

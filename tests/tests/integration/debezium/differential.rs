@@ -44,7 +44,7 @@ impl Case {
         let read = |file| read_to_string(fixture(name, file)).unwrap();
         let settings = serde_json::from_str::<Value>(&read("connector.json")).unwrap()["config"].take();
         Self {
-            name: name.replace('-', "_"),
+            name: format!("with_{}", name.replace('-', "_")),
             sql: read("table.sql"),
             settings,
             flags: Vec::new(),
