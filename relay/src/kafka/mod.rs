@@ -1,15 +1,15 @@
 //! Everything that talks to Kafka.
 
-mod audit;
 mod admin;
+mod audit;
 mod config;
 mod probe;
 mod sink;
 mod state;
 mod topics;
 
-pub use audit::Audit;
 pub use admin::{Admin, TopicOptions, creation_advice, setting};
+pub use audit::Audit;
 pub use config::{Delivery, KafkaOptions};
 pub use probe::Probe;
 pub use sink::Sink;

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use outbox_batch::{Event, parse_headers};
+use outbox_batch::{Event, parse_stored_headers};
 
 use self::headers::HeaderRules;
 use self::template::Template;
@@ -18,7 +18,7 @@ use crate::record::{Record, RecordHeader};
 #[derive(Clone, Debug, clap::Args)]
 pub struct Routing {
     #[command(flatten)]
-    topics: TopicRules,
+    pub topics: TopicRules,
     /// The key of a record; {id} spreads an aggregate's events over partitions, which gives up their order
     #[arg(long, value_name = "TEMPLATE", default_value = "{aggregate_id}")]
     key: Template,
@@ -53,7 +53,7 @@ impl Routing {
         headers.push(header("createdAt", humantime::format_rfc3339_micros(created_at).to_string()));
         headers.extend(event.schema_version.map(|version| header("schemaVersion", version.to_string())));
         if let Some(json) = event.headers {
-            headers.extend(parse_headers(json)?.into_iter().map(|(name, value)| (name, value.map(into_bytes))));
+            headers.extend(parse_stored_headers(json)?.into_iter().map(|(name, value)| (name, value.map(into_bytes))));
         }
         self.headers.add(event, &mut headers)?;
         Ok(Record {

@@ -49,6 +49,11 @@ impl TopicRules {
         Ok(())
     }
 
+    /// The topic of `--topic` if both types were this text.
+    pub fn example(&self, text: &str) -> String {
+        self.topic.0.0.iter().map(|part| if let Part::Literal(literal) = part { literal } else { text }).collect()
+    }
+
     pub fn of<'a>(&self, event: &Event) -> Cow<'a, str> {
         let matching = self.topic_for.iter().filter(|exception| exception.matches(event));
         let exception = matching.max_by_key(|exception| exception.types.each_ref().map(Option::is_some));

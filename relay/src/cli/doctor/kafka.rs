@@ -84,7 +84,7 @@ impl Visit<'_> {
 
     fn event_topics(&mut self, used: &[String]) -> Result<()> {
         const SUBJECT: &str = "event topics";
-        let example = self.options.routing.topic.example(ANY_TYPE);
+        let example = self.options.routing.topics.example(ANY_TYPE);
         let prefix = example.split_once(ANY_TYPE).map(|(prefix, _)| prefix);
         let fits = |name: &str| prefix.map_or(name == example, |prefix| !prefix.is_empty() && name.starts_with(prefix));
         let visible = self.cluster.topics().iter().map(MetadataTopic::name);

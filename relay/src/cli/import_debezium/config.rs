@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use java_properties::PropertiesIter;
 use serde_json::Value;
 
-use crate::cli::module::read_text;
+use crate::text_file::read_text;
 
 #[derive(Default)]
 pub struct Config(BTreeMap<String, String>);

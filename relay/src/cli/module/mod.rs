@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde_json::value::RawValue;
 
-pub(super) use self::samples::read_text;
 use crate::database::Database;
 
 #[derive(clap::Subcommand)]
