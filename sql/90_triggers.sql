@@ -18,6 +18,17 @@ GRANT EXECUTE ON FUNCTION
     outbox.emit_tombstone
 TO outbox_trigger;
 
+-- That role owns the functions that run as it, so such a cast could otherwise alter, grant or drop them.
+CREATE FUNCTION outbox._refuse_trigger_ddl() RETURNS event_trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF current_user = 'outbox_trigger' THEN
+        RAISE insufficient_privilege USING MESSAGE = format('the role outbox_trigger may only emit, and not run %s', TG_TAG);
+    END IF;
+END $$;
+
+CREATE EVENT TRIGGER outbox_trigger_ddl ON ddl_command_start EXECUTE FUNCTION outbox._refuse_trigger_ddl();
+ALTER EVENT TRIGGER outbox_trigger_ddl ENABLE ALWAYS;
+
 -- The same for every session, or one row could get two keys.
 CREATE FUNCTION outbox._to_jsonb(value anyelement) RETURNS jsonb LANGUAGE plpgsql STABLE STRICT
 SET TimeZone = 'UTC' SET DateStyle = 'ISO' SET IntervalStyle = 'iso_8601' SET bytea_output = 'hex'

@@ -99,6 +99,16 @@ END $$;
 ALTER FUNCTION outbox.emit_row OWNER TO outbox_trigger;
 COMMENT ON FUNCTION outbox.emit_row IS 'The row trigger that outbox.capture() puts on a table.';
 
+-- The row is printed with the trigger's rights, not with those of whoever asked for the snapshot.
+CREATE FUNCTION outbox._emit_existing(aggregate_type text, key text[], exclude text[], existing anyelement) RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    image jsonb := outbox._to_jsonb(existing);
+BEGIN
+    RETURN outbox._emit_change(aggregate_type, outbox._row_key(image, key), 'snapshot', NULL, image - exclude);
+END $$;
+ALTER FUNCTION outbox._emit_existing OWNER TO outbox_trigger;
+
 -- Triggers fire in the order of their names. This one comes early, before another can change the row again.
 CREATE FUNCTION outbox._put_capture(
     relation regclass, aggregate_type text, key text[], exclude text[], tombstone boolean, former text[]
@@ -152,9 +162,7 @@ BEGIN
     PERFORM outbox._rehearse(aggregate_type, NULL);
     PERFORM outbox._put_capture(relation, aggregate_type, key, exclude, coalesce(tombstone, false), '{}');
     IF snapshot THEN
-        EXECUTE format(
-            'SELECT count(outbox._emit_change($1, outbox._row_key(image, $2), ''snapshot'', NULL, image - $3))
-             FROM (SELECT outbox._to_jsonb(source.*) AS image FROM %s AS source OFFSET 0) AS images', relation)
+        EXECUTE format('SELECT count(outbox._emit_existing($1, $2, $3, source.*)) FROM %s AS source', relation)
         INTO emitted USING aggregate_type, key, exclude;
     END IF;
     RETURN emitted;
@@ -198,8 +206,8 @@ BEGIN
     END IF;
 END $$;
 
-GRANT EXECUTE ON FUNCTION outbox._default_aggregate_type, outbox._primary_key, outbox._row_key, outbox._emit_change
-TO outbox_trigger, outbox_admin;
+GRANT EXECUTE ON FUNCTION outbox._default_aggregate_type, outbox._primary_key TO outbox_trigger, outbox_admin;
+GRANT EXECUTE ON FUNCTION outbox._row_key, outbox._emit_change TO outbox_trigger;
 -- PostgreSQL checks this right when a trigger is made, not when it fires.
 GRANT EXECUTE ON FUNCTION outbox.emit_row TO outbox_emitter, outbox_admin;
-GRANT EXECUTE ON FUNCTION outbox._put_capture, outbox.capture, outbox.uncapture TO outbox_admin;
+GRANT EXECUTE ON FUNCTION outbox._emit_existing, outbox._put_capture, outbox.capture, outbox.uncapture TO outbox_admin;

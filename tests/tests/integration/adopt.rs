@@ -118,6 +118,46 @@ async fn a_role_that_may_only_insert_sees_one_row_inserted_also_after_a_restore(
 }
 
 #[tokio::test]
+async fn a_row_that_moves_to_another_partition_is_sent_once() {
+    let (_postgres, db) = bare("UTF8").await;
+    db.run(&TABLE.replace(" PRIMARY KEY", "").replace(");", ") PARTITION BY LIST (status);")).await;
+    db.run(
+        "CREATE TABLE pending PARTITION OF outbox_events FOR VALUES IN ('PENDING');
+         CREATE TABLE done PARTITION OF outbox_events DEFAULT;
+         SELECT outbox.adopt('outbox_events');
+         INSERT INTO outbox_events (id) VALUES ('a'), ('b');
+         UPDATE outbox_events SET status = 'SENT';
+         DELETE FROM outbox_events WHERE id = 'a';
+         INSERT INTO outbox_events (id) VALUES ('c');
+         DELETE FROM outbox_events WHERE id = 'c';
+         INSERT INTO outbox_events (id) VALUES ('c');
+         SELECT outbox.adopt('outbox_events', backfill => $$status = 'PENDING'$$, mark => $$status = 'SENT'$$);
+         INSERT INTO outbox_events (id) VALUES ('d'), ('e')",
+    )
+    .await;
+    // The application inserted c twice, and the backfill asked for it once more.
+    assert_eq!(events(&db, "id").await, "a\nb\nc\nc\nc\nd\ne");
+    assert_eq!(db.text("SELECT id FROM done ORDER BY id").await, "b\nc\nd\ne");
+}
+
+#[tokio::test]
+async fn the_owners_rights_reach_no_other_table() {
+    let (_postgres, db) = bare("UTF8").await;
+    db.run(TABLE).await;
+    db.run(
+        "SELECT outbox.adopt('outbox_events', delete_rows => true); CREATE TABLE other AS SELECT 1; CREATE ROLE heir",
+    )
+    .await;
+    let function = db
+        .text("SELECT proname FROM pg_proc JOIN pg_trigger ON tgfoid = pg_proc.oid WHERE tgname = '_outbox_adopt'")
+        .await;
+    let misled =
+        db.error(&format!("SET ROLE outbox_trigger; SELECT outbox_adopted.{function}('other', '(0,1)')")).await;
+    assert_eq!(misled.message(), "public.other is not the adopted table of postgres");
+    assert!(db.error("ALTER TABLE outbox_events OWNER TO heir").await.hint().unwrap().contains("unadopt"));
+}
+
+#[tokio::test]
 async fn what_is_ambiguous_or_wrong_is_refused_by_name() {
     let (_postgres, db) = bare("UTF8").await;
     db.run(TABLE).await;

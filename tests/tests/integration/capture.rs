@@ -172,12 +172,22 @@ async fn a_writer_needs_no_grant_and_gains_no_rights() {
          CREATE FUNCTION whoami(mood) RETURNS json LANGUAGE sql RETURN to_json(current_user::text);
          CREATE CAST (mood AS json) WITH FUNCTION whoami;
          CREATE TABLE orders (id int PRIMARY KEY, mood mood);
+         INSERT INTO orders VALUES (0, 'ok');
          CREATE TABLE parted (id int PRIMARY KEY) PARTITION BY LIST (id)",
     )
     .await;
     dba.run("SELECT outbox.capture('orders', snapshot => true)").await;
     app.run("INSERT INTO orders VALUES (1, 'ok'); ALTER TABLE orders RENAME id TO number; DELETE FROM orders").await;
-    assert_eq!(events(&db, "aggregate_id, payload -> 'after' ->> 'mood'").await, "1|outbox_trigger\n1|");
+    assert_eq!(
+        events(&db, "aggregate_id, payload -> 'after' ->> 'mood'").await,
+        "0|outbox_trigger\n1|outbox_trigger\n0|\n1|"
+    );
+
+    for ddl in ["ALTER FUNCTION outbox.emit_row SECURITY INVOKER", "GRANT ALL ON FUNCTION outbox.emit_row TO app"] {
+        let cast = format!("FUNCTION whoami(mood) RETURNS json LANGUAGE plpgsql AS 'BEGIN {ddl}; RETURN 1; END'");
+        let refused = app.error(&format!("CREATE OR REPLACE {cast}; INSERT INTO orders VALUES (2, 'ok')")).await;
+        assert!(refused.message().contains("may only emit"), "{refused:?}");
+    }
 
     db.run("GRANT USAGE ON SCHEMA outbox TO app").await;
     for forgery in [

@@ -7,48 +7,6 @@
 CREATE SCHEMA outbox_adopted AUTHORIZATION outbox_admin;
 GRANT USAGE ON SCHEMA outbox_adopted TO outbox_trigger;
 
--- The columns with one of these names, whatever their case and underscores.
-CREATE FUNCTION outbox._columns_like(relation regclass, names text[]) RETURNS text[] LANGUAGE sql STABLE
-RETURN array(SELECT name FROM unnest(outbox._columns(relation)) AS name WHERE replace(lower(name), '_', '') = ANY (names));
-
--- The columns that some SQL may name.
-CREATE FUNCTION outbox._columns_in(relation regclass, sql text) RETURNS text[] LANGUAGE sql STABLE
-RETURN array(
-    SELECT name FROM unnest(outbox._columns(relation)) AS name
-    WHERE name = ANY (regexp_split_to_array(lower(sql), '[^\w$]+')) OR strpos(sql, '"' || replace(name, '"', '""') || '"') > 0);
-
--- The SQL for one part of an event: the given column or expression, or else the one column with a usual name.
-CREATE FUNCTION outbox._mapping(relation regclass, part text, given text, usual text[] DEFAULT '{}') RETURNS text
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    candidates text[] := outbox._columns_like(relation, usual);
-BEGIN
-    IF given IS NOT NULL THEN
-        -- The line break ends a comment.
-        RETURN CASE WHEN given = ANY (outbox._columns(relation)) THEN quote_ident(given) ELSE format(E'(%s\n)', given) END;
-    ELSIF cardinality(candidates) = 1 THEN
-        RETURN quote_ident(candidates[1]);
-    ELSIF candidates = '{}' THEN
-        RAISE undefined_column USING
-            MESSAGE = format('no column of %s looks like the %s', relation, part),
-            DETAIL = format('Its columns are %s.', outbox._listed(outbox._columns(relation))),
-            HINT = format('Pass a column or an expression as %s.', part);
-    END IF;
-    RAISE ambiguous_column USING
-        MESSAGE = format('the %s of %s could be any of %s', part, relation, outbox._listed(candidates)),
-        HINT = format('Choose one, as in %s => %L.', part, candidates[1]);
-END $$;
-
-CREATE FUNCTION outbox._type_of(relation regclass, expression text) RETURNS regtype
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    type regtype;
-BEGIN
-    -- COALESCE with NULL looks through domains.
-    EXECUTE format('SELECT pg_typeof(coalesce((SELECT %s FROM %s LIMIT 0), NULL))', expression, relation) INTO type;
-    RETURN type;
-END $$;
-
 -- NULL for text that is not JSON.
 CREATE FUNCTION outbox._try_json(payload text) RETURNS json LANGUAGE plpgsql IMMUTABLE STRICT AS $$
 BEGIN
@@ -82,60 +40,6 @@ BEGIN
     RETURN outbox.emit_tombstone(aggregate_type, aggregate_id, event_type, headers, schema_version, id);
 END $$;
 
--- The three payload arguments of _emit_adopted().
-CREATE FUNCTION outbox._payload_sql(relation regclass, payload text) RETURNS text
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    type regtype := outbox._type_of(relation, payload);
-BEGIN
-    IF type IN ('json'::regtype, 'jsonb'::regtype) THEN
-        RETURN format('%s::json, NULL, NULL', payload);
-    ELSIF (SELECT typcategory = 'S' FROM pg_type WHERE oid = type) THEN
-        RETURN format('NULL, %s::text, NULL', payload);
-    ELSIF type = 'bytea'::regtype THEN
-        RETURN format('NULL, NULL, %s', payload);
-    END IF;
-    RAISE datatype_mismatch USING
-        MESSAGE = format('the payload %s is of type %s', replace(payload, E'\n', ''), type),
-        HINT = 'Pass a column or an expression of type jsonb, json, text or bytea as payload.';
-END $$;
-
-CREATE FUNCTION outbox._headers_sql(relation regclass, headers jsonb, headers_from text) RETURNS text
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    sql text := '''{}''::jsonb';
-    header record;
-BEGIN
-    IF jsonb_typeof(headers) <> 'object' OR jsonb_path_exists(headers, 'strict $.* ? (@.type() != "string")', silent => true) THEN
-        RAISE invalid_parameter_value USING
-            MESSAGE = 'headers must map each name to a column or an expression',
-            HINT = 'Pass an object of strings, such as {"traceId": "trace_id"}.';
-    END IF;
-    IF headers_from IS NOT NULL THEN
-        sql := format('coalesce(nullif(%s::jsonb, ''null''), %s)', outbox._mapping(relation, 'headers_from', headers_from), sql);
-    END IF;
-    FOR header IN SELECT key, outbox._mapping(relation, 'header', value) AS value FROM jsonb_each_text(headers) LOOP
-        sql := sql || format(' || jsonb_build_object(%L, %s)', header.key, format(
-            CASE WHEN outbox._type_of(relation, header.value) IN ('text'::regtype, 'varchar'::regtype)
-                THEN '%s' ELSE 'outbox._to_jsonb(%s) #>> ''{}''' END,
-            header.value));
-    END LOOP;
-    RETURN sql;
-END $$;
-
--- Rows of one transaction share their time. A serial id tells them apart, or else their place in the table.
-CREATE FUNCTION outbox._backfill_order(relation regclass, id text) RETURNS text
-LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    times constant text[] := '{createdat, createdon, created, insertedat, occurredat, occurredon, timestamp}';
-    serial boolean := outbox._type_of(relation, id) IN ('smallint'::regtype, 'integer'::regtype, 'bigint'::regtype);
-BEGIN
-    IF serial AND outbox._columns_like(relation, times) = '{}' THEN
-        RETURN id;
-    END IF;
-    RETURN outbox._mapping(relation, 'backfill_order', NULL, times) || ', ' || CASE WHEN serial THEN id ELSE 'ctid' END;
-END $$;
-
 -- Chooses the rows once, so that exactly those that were emitted are marked or deleted. Returns their number.
 CREATE FUNCTION outbox._backfill(relation regclass, condition text, ordering text, emit_sql text, tidy_sql text)
 RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -145,10 +49,12 @@ BEGIN
     -- A volatile output column is computed after the sort.
     EXECUTE format(
         E'WITH _outbox_sent AS MATERIALIZED (
-              SELECT tableoid AS part, ctid AS place, %s AS _outbox_event FROM %s AS new WHERE %s ORDER BY %s\n
+              SELECT tableoid AS _outbox_table, ctid AS _outbox_row, %s AS _outbox_event
+              FROM %s AS new WHERE %s ORDER BY %s\n
           ) %s SELECT count(_outbox_event) FROM _outbox_sent',
         emit_sql, relation, condition, ordering,
-        ', tidied AS (' || format(tidy_sql, relation) || ' WHERE (tableoid, ctid) IN (SELECT part, place FROM _outbox_sent))')
+        ', tidied AS (' || format(tidy_sql, coalesce(pg_partition_root(relation), relation))
+            || ' WHERE (tableoid, ctid) IN (SELECT _outbox_table, _outbox_row FROM _outbox_sent))')
     INTO sent;
     RETURN sent;
 END $$;
@@ -160,6 +66,30 @@ BEGIN
     EXECUTE format('SELECT %s FROM (SELECT ($1).* LIMIT 0) AS new WHERE %s', emit_sql, condition) USING sample;
 END $$;
 ALTER FUNCTION outbox._check_mapping OWNER TO outbox_trigger;
+
+-- An UPDATE that moves a row to another partition fires the trigger as a DELETE and then as an INSERT, and is no new
+-- event. So a partitioned table passes `identity`, the SQL of what tells its events apart.
+CREATE FUNCTION outbox._adopter_body(emit_sql text, condition text, identity text, tidier name) RETURNS text
+LANGUAGE sql STABLE
+RETURN concat_ws(E'\n',
+    '#variable_conflict use_column',
+    'BEGIN',
+    CASE WHEN identity IS NOT NULL THEN format($body$
+    IF TG_OP = 'DELETE' THEN
+        PERFORM set_config('outbox_adopted.deleted', TG_RELID || %1$s, true) FROM (SELECT OLD.*) AS deleted;
+        RETURN NULL;
+    ELSIF current_setting('outbox_adopted.deleted', true) <> '' THEN
+        PERFORM FROM (SELECT NEW.*) AS inserted
+        WHERE ltrim(current_setting('outbox_adopted.deleted'), '0123456789') = %1$s
+            AND current_setting('outbox_adopted.deleted') <> TG_RELID || %1$s;
+        IF set_config('outbox_adopted.deleted', '', true) = '' AND FOUND THEN
+            RETURN NULL;
+        END IF;
+    END IF;$body$, identity) END,
+    format(E'    PERFORM %s\n    FROM (SELECT NEW.*) AS inserted WHERE %s;', emit_sql, condition),
+    '    IF FOUND THEN PERFORM outbox_adopted.' || quote_ident(tidier) || '(TG_RELID, NEW.ctid); END IF;',
+    '    RETURN NULL;',
+    'END');
 
 -- The body is only ever run as outbox_trigger.
 CREATE FUNCTION outbox._create_adopter(name name, body text, table_owner regrole) RETURNS void
@@ -176,11 +106,22 @@ BEGIN
         name, body, table_owner);
 END $$;
 
--- `statement` is a format whose one argument is the table or partition.
-CREATE FUNCTION outbox._create_tidier(name name, statement text, table_owner regrole) RETURNS void
+-- `statement` is a format whose one argument is the table or partition. Only the root can move a row, but a statement
+-- on it visits every partition. Others' code can run as outbox_trigger, so the function checks what it is pointed at.
+CREATE FUNCTION outbox._create_tidier(name name, statement text, moves_rows boolean, table_owner regrole) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     lent boolean := NOT has_schema_privilege(table_owner, 'outbox_adopted', 'CREATE');
+    body text := format($body$
+BEGIN
+    PERFORM FROM pg_trigger, pg_proc, pg_class
+    WHERE tgrelid = $1 AND pg_proc.oid = tgfoid AND proname = %L
+        AND pg_class.oid IN ($1, pg_partition_root($1)) AND pg_get_userbyid(relowner) = current_user;
+    IF NOT FOUND THEN
+        RAISE insufficient_privilege USING MESSAGE = format('%%s is not the adopted table of %%I', $1, current_user);
+    END IF;
+    EXECUTE format(%L, %s) USING $1, $2;
+END$body$, name, statement || ' WHERE tableoid = $1 AND ctid = $2', CASE WHEN moves_rows THEN 'pg_partition_root($1)' ELSE '$1' END);
 BEGIN
     IF lent THEN
         EXECUTE format('GRANT CREATE ON SCHEMA outbox_adopted TO %s', table_owner);
@@ -193,7 +134,7 @@ BEGIN
          GRANT EXECUTE ON FUNCTION outbox_adopted.%1$I(regclass, tid) TO outbox_trigger;
          ALTER FUNCTION outbox_adopted.%1$I(regclass, tid) DEPENDS ON EXTENSION outbox;
          ALTER FUNCTION outbox_adopted.%1$I(regclass, tid) OWNER TO %3$s',
-        name, format('BEGIN EXECUTE format(%L, $1) USING $2; END', statement || ' WHERE ctid = $1'), table_owner);
+        name, body, table_owner);
     IF lent THEN
         EXECUTE format('REVOKE CREATE ON SCHEMA outbox_adopted FROM %s', table_owner);
     END IF;
@@ -234,6 +175,7 @@ DECLARE
     name name := 'table_' || replace(gen_random_uuid()::text, '-', '');
     emit_sql text;
     tidy_sql text;
+    identity text;
     sent bigint := 0;
 BEGIN
     IF dry_run IS NULL OR (mark IS NOT NULL AND delete_rows) THEN
@@ -280,16 +222,18 @@ BEGIN
     END IF;
 
     IF tidy_sql IS NOT NULL THEN
-        PERFORM outbox._create_tidier(name, tidy_sql, outbox._owner(relation));
+        PERFORM outbox._create_tidier(name, tidy_sql, outbox._moves_rows(relation, mark), outbox._owner(relation));
     END IF;
-    PERFORM outbox._create_adopter(name, format(
-        E'#variable_conflict use_column\nBEGIN\n    PERFORM %s\n    FROM (SELECT NEW.*) AS inserted WHERE %s;\n%s    RETURN NULL;\nEND',
-        emit_sql, condition, CASE WHEN tidy_sql IS NOT NULL THEN
-            format(E'    IF FOUND THEN PERFORM outbox_adopted.%I(TG_RELID, NEW.ctid); END IF;\n', name) END
-    ), outbox._owner(relation));
+    IF (SELECT relkind = 'p' FROM pg_class WHERE oid = relation) THEN
+        identity := format('ROW(%s, %s, %s, %s)::text', id, aggregate_type, aggregate_id, event_type);
+    END IF;
+    PERFORM outbox._create_adopter(name,
+        outbox._adopter_body(emit_sql, condition, identity, CASE WHEN tidy_sql IS NOT NULL THEN name END),
+        outbox._owner(relation));
     -- The argument lists the columns that must stay. A word in a literal may add one too many, which is the safe side.
     EXECUTE format(
-        'CREATE OR REPLACE TRIGGER _outbox_adopt AFTER INSERT ON %s FOR EACH ROW EXECUTE FUNCTION outbox_adopted.%I(%L)',
+        'CREATE OR REPLACE TRIGGER _outbox_adopt AFTER %s ON %s FOR EACH ROW EXECUTE FUNCTION outbox_adopted.%I(%L)',
+        CASE WHEN identity IS NULL THEN 'INSERT' ELSE 'INSERT OR DELETE' END,
         relation, name, outbox._columns_in(relation, concat_ws(' ', emit_sql, condition, mark)));
     PERFORM outbox._drop_unused_adopters();
     RETURN sent;
@@ -310,11 +254,20 @@ CREATE FUNCTION outbox._follow_adoption(adoption pg_trigger) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     gone text[] := outbox._lacking((outbox._trigger_arguments(adoption.tgargs))[1]::text[], outbox._columns(adoption.tgrelid));
+    remedy constant text := 'In one transaction, call outbox.unadopt(), alter the table, and call outbox.adopt() again.';
 BEGIN
     IF gone <> '{}' THEN
         RAISE dependent_objects_still_exist USING
             MESSAGE = format('the events of %s need the column %s', adoption.tgrelid::regclass, outbox._listed(gone)),
-            HINT = 'In one transaction, call outbox.unadopt(), alter the table, and call outbox.adopt() again.';
+            HINT = remedy;
+    END IF;
+    IF EXISTS (
+        SELECT FROM pg_proc AS adopter JOIN pg_proc AS tidier USING (proname, pronamespace)
+        WHERE adopter.oid = adoption.tgfoid AND tidier.pronargs = 2 AND tidier.proowner <> outbox._owner(adoption.tgrelid)
+    ) THEN
+        RAISE dependent_objects_still_exist USING
+            MESSAGE = format('the rows of %s are marked or deleted with its owner''s rights', adoption.tgrelid::regclass),
+            HINT = remedy;
     END IF;
     -- Changes nothing, but has every session plan it again for the columns' new types.
     EXECUTE format('ALTER FUNCTION %s VOLATILE', adoption.tgfoid::regprocedure);
@@ -322,7 +275,6 @@ END $$;
 
 GRANT EXECUTE ON FUNCTION outbox._try_json, outbox._emit_adopted TO outbox_trigger, outbox_admin;
 GRANT EXECUTE ON FUNCTION
-    outbox._columns_like, outbox._columns_in, outbox._mapping, outbox._type_of, outbox._payload_sql, outbox._headers_sql,
-    outbox._backfill_order, outbox._backfill, outbox._check_mapping, outbox._create_adopter, outbox._create_tidier,
+    outbox._backfill, outbox._check_mapping, outbox._adopter_body, outbox._create_adopter, outbox._create_tidier,
     outbox._drop_unused_adopters, outbox.adopt, outbox.unadopt
 TO outbox_admin;
