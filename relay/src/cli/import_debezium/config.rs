@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use java_properties::PropertiesIter;
 use serde_json::Value;
 
@@ -15,8 +15,11 @@ pub struct Config(BTreeMap<String, String>);
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
         let text = read_text(path)?;
-        let settings =
-            if text.trim_start().starts_with(['{', '[']) { from_json(&text) } else { from_properties(&text) };
+        ensure!(!text.trim().is_empty(), "{} is empty", path.display());
+        // Almost any text passes for properties, so JSON with a stray first line must not get there.
+        let is_json = text.trim_start().starts_with(['{', '['])
+            || path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        let settings = if is_json { from_json(&text) } else { from_properties(&text) };
         settings.map(Self).with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -47,7 +50,7 @@ impl Config {
 }
 
 fn from_json(text: &str) -> Result<BTreeMap<String, String>> {
-    let mut document: Value = serde_json::from_str(text)?;
+    let mut document: Value = serde_json::from_str(text).context("it is not valid JSON")?;
     let settings =
         if document.get("config").is_some_and(Value::is_object) { document["config"].take() } else { document };
     let Value::Object(settings) = settings else { bail!("it holds a list; give one connector's config") };

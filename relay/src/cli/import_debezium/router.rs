@@ -1,6 +1,6 @@
 //! The settings of Debezium's EventRouter.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use outbox_batch::{BUILT_IN_HEADERS, is_topic_char};
 use serde_json::{Map, Value};
 
@@ -88,6 +88,7 @@ pub fn import(command: &Command, connector: &Config, worker: &Config, plan: &mut
 fn find_router(connector: &Config, plan: &mut Plan) -> Result<String> {
     let mut found = None;
     for name in connector.list("transforms")? {
+        ensure!(!name.contains(['"', '\'']), "transforms holds quotes, which Connect takes as part of a value");
         let class = connector.get(&format!("transforms.{name}.type"))?.unwrap_or_default();
         if found.is_none() && CLASSES.contains(&class.as_str()) {
             found = Some(format!("transforms.{name}."));
@@ -160,9 +161,25 @@ impl Router<'_> {
             [] => self.plan.refuse("table.include.list", &format!("it is not set; {REMEDY}")),
             [pattern] if is_name(pattern) => self.plan.table = literal(pattern),
             _ => {
+                self.schemas(&patterns, REMEDY)?;
                 let patterns: Vec<String> = patterns.iter().map(|pattern| literal(pattern)).collect();
                 self.plan.table = "t".into();
                 self.plan.from = Some(format!("outbox.debezium_tables({}) AS t", patterns.join(", ")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Debezium takes only the tables that are also in a listed schema.
+    fn schemas(&mut self, patterns: &[String], remedy: &str) -> Result<()> {
+        for name in ["schema.include.list", "schema.whitelist"] {
+            let schemas = self.connector.list(name)?;
+            let is_within = |pattern: &String| {
+                let schema = pattern.split_once('.').filter(|_| !pattern.contains('|'));
+                schema.is_some_and(|(schema, _)| schemas.iter().any(|listed| listed == schema.trim_end_matches('\\')))
+            };
+            if !schemas.is_empty() && !patterns.iter().all(is_within) {
+                self.plan.refuse(name, &format!("it may leave out tables of table.include.list; {remedy}"));
             }
         }
         Ok(())
@@ -215,6 +232,12 @@ impl Router<'_> {
 
     fn placements(&mut self, id: &str) -> Result<()> {
         const SETTING: &str = "table.fields.additional.placement";
+        if self.connector.flag(&self.name("table.fields.additional.error.on.missing"))? == Some(false) {
+            let filters = ["column.exclude.list", "column.include.list", "column.blacklist", "column.whitelist"];
+            for name in filters.into_iter().filter(|name| self.connector.raw(name).is_some()) {
+                self.plan.refuse(name, &format!("adopt() would publish what it hides; take that out of {SETTING}"));
+            }
+        }
         let mut event_type = self.get("table.field.event.type")?;
         for entry in self.connector.list(&self.name(SETTING))? {
             let parts: Vec<&str> = entry.split(':').map(str::trim).collect();

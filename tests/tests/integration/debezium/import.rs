@@ -38,8 +38,16 @@ async fn every_form_of_a_config_gives_the_same_result() {
     for text in [format!("\u{feff}\r\n{:#}", json!({"name": "x", "config": config})), properties] {
         assert_eq!(import(&[("other", &text)], &[]).await.success(), bare);
     }
-    assert!(import(&[("cut.json", "{\n\"a\": ")], &[]).await.failure().contains("line 2"));
-    assert!(import(&[("empty", "")], &[]).await.failure().contains("not an outbox connector"));
+    for (file, cause) in [
+        (("cut", "{\n\"a\": "), "line 2"),
+        (("commented.json", "// Orders\n{}"), "not valid JSON"),
+        (("empty", "\r\n"), "is empty"),
+        (("quoted", "transforms=\"outbox\""), "holds quotes"),
+        (("other", "name=sink"), "not an outbox connector"),
+    ] {
+        let complaint = import(&[file], &[]).await.failure();
+        assert!(complaint.contains(cause), "{complaint}");
+    }
 }
 
 #[tokio::test]
@@ -101,6 +109,19 @@ async fn what_cannot_be_reproduced_is_refused_by_name() {
     for name in changes.as_object().unwrap().keys().filter(|name| *name != "transforms") {
         assert!(complaint.contains(&format!("refused: {}: ", name.trim_end_matches(".type"))), "{name}: {complaint}");
     }
+}
+
+#[tokio::test]
+async fn what_the_connectors_filters_hide_is_not_published() {
+    let tables = |pattern| json!({"schema.include.list": "shop", "table.include.list": pattern});
+    assert!(import_json(tables(".*outbox"), &[]).await.failure().contains("refused: schema.include.list"));
+    import_json(tables(r"shop\.outbox.*"), &[]).await.success();
+
+    let mut columns = json!({"column.exclude.list": "public.outboxevent.secret"});
+    import_json(columns.clone(), &[]).await.success();
+    columns["transforms.outbox.table.fields.additional.placement"] = "secret:header".into();
+    columns["transforms.outbox.table.fields.additional.error.on.missing"] = false.into();
+    assert!(import_json(columns, &[]).await.failure().contains("refused: column.exclude.list"));
 }
 
 #[tokio::test]
