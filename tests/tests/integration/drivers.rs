@@ -111,7 +111,6 @@ async fn place_order(client: &mut tokio_postgres::Client) -> Result<(), tokio_po
 }
 
 #[tokio::test]
-#[ignore = "make test-full"]
 async fn tokio_postgres() {
     let (stack, app) = shop().await;
     place_order(&mut *app.connect().await).await.unwrap();
