@@ -20,14 +20,17 @@ enum Likeness {
     StaysJson,
 }
 
-const RECORDED: [(&str, [Likeness; 4]); 7] = [
-    ("strings", [Bytes; 4]),
-    ("binary", [Bytes; 4]),
-    ("json", [Bytes; 4]),
-    ("json-with-schemas", [Bytes; 4]),
-    ("columns-as-headers", [Bytes; 4]),
-    ("json-expanded", [Json, KeepsMembers, StaysJson, Bytes]),
-    ("envelope", [Json, KeepsMembers, StaysJson, Bytes]),
+/// A fixture's folder, the table that it was recorded from, and what to expect of each row.
+type Recorded = (&'static str, &'static str, [Likeness; 4]);
+
+const RECORDED: [Recorded; 7] = [
+    ("strings", "default.sql", [Bytes; 4]),
+    ("binary", "bytes.sql", [Bytes; 4]),
+    ("json", "default.sql", [Bytes; 4]),
+    ("json-with-schemas", "default.sql", [Bytes; 4]),
+    ("columns-as-headers", "extra-columns.sql", [Bytes; 4]),
+    ("json-expanded", "default.sql", [Json, KeepsMembers, StaysJson, Bytes]),
+    ("envelope", "extra-columns.sql", [Json, KeepsMembers, StaysJson, Bytes]),
 ];
 
 struct Case {
@@ -40,12 +43,12 @@ struct Case {
 }
 
 impl Case {
-    fn recorded((name, expected): (&str, [Likeness; 4])) -> Self {
-        let read = |file| read_to_string(fixture(name, file)).unwrap();
-        let settings = serde_json::from_str::<Value>(&read("connector.json")).unwrap()["config"].take();
+    fn recorded((name, table, expected): Recorded) -> Self {
+        let read = |folder, file| read_to_string(fixture(folder, file)).unwrap();
+        let settings = serde_json::from_str::<Value>(&read(name, "connector.json")).unwrap()["config"].take();
         Self {
             name: format!("with_{}", name.replace('-', "_")),
-            sql: read("table.sql"),
+            sql: read("tables", table),
             settings,
             flags: Vec::new(),
             expected: expected.into(),
