@@ -32,6 +32,8 @@ LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
     attribute pg_attribute := (SELECT a FROM pg_attribute AS a WHERE attrelid = relation AND attname = name AND attnum > 0);
     column_type text := (SELECT CASE typtype WHEN 'e' THEN 'enum' ELSE typname END FROM pg_type WHERE oid = attribute.atttypid);
+    -- A time with a zone has as many decimals as its column.
+    fraction text := CASE attribute.atttypmod WHEN -1 THEN '.US' WHEN 0 THEN '' ELSE '.FF' || attribute.atttypmod END;
     logical text;
 BEGIN
     IF column_type IS NULL THEN
@@ -40,7 +42,8 @@ BEGIN
     IF column_type = 'timestamp' AND attribute.atttypmod BETWEEN 1 AND 3 THEN
         column_type := 'milliseconds';
     END IF;
-    SELECT connect_type, format(template, quote_ident(name)), logical_name INTO type, sql, logical FROM (VALUES
+    SELECT connect_type, format(template, quote_ident(name), fraction), logical_name
+    INTO type, sql, logical FROM (VALUES
         ('{text, varchar, citext}'::text[], 'string', '%s::text', ''),
         ('{bpchar}', 'string', 'textin(bpcharout(%s))', ''),
         ('{enum}', 'string', '%s::text', NULL),
@@ -54,7 +57,7 @@ BEGIN
         ('{date}', 'int32', '(%s - date ''epoch'')', NULL),
         ('{milliseconds}', 'int64', '(extract(epoch FROM %s) * 1000)::bigint', NULL),
         ('{timestamp}', 'int64', '(extract(epoch FROM %s) * 1000000)::bigint', NULL),
-        ('{timestamptz}', 'string', 'to_char(%s AT TIME ZONE ''UTC'', ''YYYY-MM-DD"T"HH24:MI:SS.US"Z"'')', NULL)
+        ('{timestamptz}', 'string', 'to_char(%s AT TIME ZONE ''UTC'', ''YYYY-MM-DD"T"HH24:MI:SS%s"Z"'')', NULL)
     ) AS known (column_types, connect_type, template, logical_name) WHERE column_type = ANY (column_types);
     IF NOT FOUND THEN
         PERFORM outbox._cannot_reproduce(name, format('It is of type %s.', attribute.atttypid::regtype));

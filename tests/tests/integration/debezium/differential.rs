@@ -203,11 +203,11 @@ fn further_cases() -> [Case; 5] {
         ),
         case(
             "typed_headers",
-            "aggregateid uuid, payload text, a timestamptz, b timestamp(3), c date, d boolean, e char(4), f jsonb, g timestamptz(3), h timestamp(0)",
-            r#"(1, '00000000-0000-4000-8000-00000000000a', '<a/>', '2026-05-01 09:00:00.12Z', '2026-05-01 09:00:00.123', '2026-05-01', true, 'ab', '{"a":1}', '2026-05-01 09:00:00.12Z', '2026-05-01 09:00'),
-               (2, '00000000-0000-4000-8000-00000000000b', '', '2026-05-01 09:00Z', NULL, NULL, NULL, NULL, NULL, '2026-05-01 09:00Z', NULL)"#,
+            "aggregateid uuid, payload text, a timestamptz, b timestamp(3), c date, d boolean, e char(4), f jsonb, g timestamptz(3), h timestamp(0), i timestamptz(0)",
+            r#"(1, '00000000-0000-4000-8000-00000000000a', '<a/>', '2026-05-01 09:00:00.12Z', '2026-05-01 09:00:00.123', '2026-05-01', true, 'ab', '{"a":1}', '2026-05-01 09:00:00.12Z', '2026-05-01 09:00', '2026-05-01 09:00Z'),
+               (2, '00000000-0000-4000-8000-00000000000b', '', '2026-05-01 09:00Z', NULL, NULL, NULL, NULL, NULL, '2026-05-01 09:00Z', NULL, NULL)"#,
             json!({"transforms.outbox.table.fields.additional.placement":
-                "a:header:createdAt,b:header,c:header,d:header,e:header,f:header,g:header,h:header,type:header:eventType"}),
+                "a:header:createdAt,b:header,c:header,d:header,e:header,f:header,g:header,h:header,i:header,type:header:eventType"}),
             &["--key-converter", "string", "--value-converter", "string"],
             &[Bytes; 2],
         ),
