@@ -4,7 +4,7 @@
 # make test        every test, on real PostgreSQL and Kafka; T='emit:: workers::' picks some, PG=18 a major
 # make test-full   the same at full size, with the slow tests, and on the other majors
 # make chaos       random faults under load for 20 minutes, from a printed seed; ARGS=--help lists the options
-# make fuzz        fuzzes the batch and cursor parsers for FUZZ_SECONDS each; needs nightly and cargo-fuzz
+# make fuzz        fuzzes the batch and cursor parsers for FUZZ_SECONDS each; needs cargo-fuzz
 # make bench       the benchmarks beside Debezium; ARGS=--help lists the options
 # make lint        rustfmt, clippy and shellcheck
 # make install     PG_CONFIG=... PREFIX=... [SUDO=sudo]
@@ -70,7 +70,7 @@ chaos: stack
 
 fuzz:
 	cd fuzz && for parser in batch cursor; do mkdir -p corpus/$$parser && \
-		cargo +nightly fuzz run $$parser corpus/$$parser seeds/$$parser -- -max_total_time=$(FUZZ_SECONDS) || exit; done
+		cargo fuzz run --sanitizer none $$parser corpus/$$parser seeds/$$parser -- -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 bench:
 	@$(MAKE) run-bench PROFILE=$(BENCH_PROFILE)
