@@ -20,7 +20,6 @@ pub struct Load {
     aggregates: u32,
     events: u64,
     pause: Duration,
-    prepared: bool,
     seed: u64,
 }
 
@@ -28,7 +27,7 @@ impl Load {
     /// Four writers on 50 aggregates, at up to some 2,000 events a second, until they are stopped.
     pub fn on(db: Database) -> Self {
         let (pause, seed) = (Duration::from_millis(10), fastrand::u64(..));
-        Self { db, writers: 4, aggregates: 50, events: u64::MAX, pause, prepared: true, seed }
+        Self { db, writers: 4, aggregates: 50, events: u64::MAX, pause, seed }
     }
 
     pub fn writers(self, writers: u64) -> Self {
@@ -47,10 +46,6 @@ impl Load {
     /// Each writer's rest between transactions.
     pub fn pause(self, pause: Duration) -> Self {
         Self { pause, ..self }
-    }
-
-    pub fn without_prepared_transactions(self) -> Self {
-        Self { prepared: false, ..self }
     }
 
     pub fn seed(self, seed: u64) -> Self {
@@ -142,8 +137,8 @@ impl Writer {
             let prepare = format!("PREPARE TRANSACTION '{}'", self.gid);
             let (ending, commits) = match self.random.u8(..20) {
                 0..2 => (vec!["ROLLBACK".to_owned()], false),
-                2 if self.load.prepared => (vec![prepare, format!("ROLLBACK PREPARED '{}'", self.gid)], false),
-                3..5 if self.load.prepared => (vec![prepare, commit_prepared.clone()], true),
+                2 => (vec![prepare, format!("ROLLBACK PREPARED '{}'", self.gid)], false),
+                3..5 => (vec![prepare, commit_prepared.clone()], true),
                 5..9 => (vec!["SET LOCAL synchronous_commit = off; COMMIT".to_owned()], true),
                 _ => (vec!["COMMIT".to_owned()], true),
             };

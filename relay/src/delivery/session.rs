@@ -75,6 +75,7 @@ impl Relay<'_> {
         refuse_to_be_a_clone(&reader, &cursor, &mut self.met_original, health)?;
         // Fencing cannot be undone, so only a relay that has just seen its lease does it.
         runtime.block_on(lease.confirm())?;
+        tracing::debug!("fencing earlier relays");
         failpoint::pass(Step::BeforeFence);
         sink.fence().map_err(|error| {
             topics.obstacle_to_transactions(&sink).map_or(error, |obstacle| Misfit(obstacle).into())

@@ -30,9 +30,7 @@ async fn a_crash_keeps_commits_and_empties_unlogged_tables() {
 #[tokio::test]
 async fn a_synchronous_standby_takes_over_with_every_commit() {
     let mut primary = Postgres::options().without_preload().start().await;
-    let standby = primary.standby("second").await;
-    primary.set("synchronous_standby_names", "second").await;
-    primary.db().wait_for("SELECT sync_state = 'sync' FROM pg_stat_replication").await;
+    let standby = primary.synchronous_standby("second").await;
     primary.db().run("CREATE TABLE t AS SELECT 1 AS n").await;
     primary.kill().await;
     standby.promote().await;
@@ -74,20 +72,4 @@ async fn only_read_uncommitted_sees_an_aborted_record() {
     assert_eq!(values(Isolation::ReadCommitted).await, ["committed"]);
     assert_eq!(values(Isolation::ReadUncommitted).await, ["aborted", "committed"]);
     assert_eq!(kafka.read("harness.missing").await, []);
-}
-
-#[tokio::test]
-#[ignore = "starts three brokers"]
-async fn three_brokers_outlast_one() {
-    let kafka = Kafka::private().brokers(3).start().await;
-    kafka.create_topic("topic", 6, &[]).await;
-    let proxies = kafka.proxies().await;
-    let address = proxies[2].port.to_string();
-    let producer: FutureProducer =
-        kafka.client_config().set("bootstrap.servers", address).set("enable.idempotence", "true").create().unwrap();
-    send(&producer, "topic", "before").await;
-    kafka.broker(0).kill().await;
-    send(&producer, "topic", "during").await;
-    kafka.start_again(0).await;
-    assert_eq!(kafka.read("topic").await.len(), 2);
 }

@@ -1,4 +1,4 @@
-//! Brokers die, leaders move, and topics vanish.
+//! Brokers die, leaders move, and topics vanish or refuse a record.
 
 use super::*;
 
@@ -52,6 +52,22 @@ async fn a_topic_that_goes_missing_makes_no_dead_letter() {
     eventually("the topic is gone", async || !stack.kafka.topics().await.contains(&topic)).await;
     emit(&stack.db, "1", 100).await;
     assert_exactly_once(&stack).await;
+}
+
+#[tokio::test]
+async fn a_record_that_a_module_makes_too_large_is_parked() {
+    let stack = Stack::start().await;
+    stack.kafka.create_topic(&stack.topic("Order"), 1, &[("max.message.bytes", "4000")]).await;
+    stack.upload_module("puppet", "puppet").await;
+    stack.db.run("SELECT outbox.enable_module('puppet')").await;
+    // The module makes a value of n bytes. The first would fit without its key and headers.
+    let emit =
+        "SELECT outbox.emit('Order', n, 'Value', json_build_object('n', n)) FROM unnest('{3900, 3000}'::int[]) n";
+    stack.db.run(emit).await;
+    let _relay = stack.relay().spawn();
+    assert_eq!(stack.delivered().await.iter().map(|record| record.text().len()).collect::<Vec<_>>(), [3000]);
+    let letters = "SELECT aggregate_id, error LIKE '%too large%' FROM outbox.dead_letters";
+    assert_eq!(stack.db.text(letters).await, "3900|t");
 }
 
 #[tokio::test]

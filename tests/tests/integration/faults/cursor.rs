@@ -5,12 +5,16 @@ use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 
 use super::*;
 
-async fn write_cursor(producer: &FutureProducer, stack: &Stack, position: i64) {
-    let topic = state_topic(stack).await;
-    let mut cursor = stack.kafka.read(&topic).await.pop().expect("a cursor").json();
+/// The present cursor, moved to a batch that the database never issued.
+async fn forged_cursor(stack: &Stack, position: i64) -> String {
+    let mut cursor = stack.kafka.read(&state_topic(stack).await).await.pop().expect("a cursor").json();
     cursor["position"] = position.into();
     cursor["batch"] = uuid::Uuid::new_v4().to_string().into();
-    producer.send(FutureRecord::to(&topic).key("cursor").payload(&cursor.to_string()), PATIENCE).await.unwrap();
+    cursor.to_string()
+}
+
+async fn write_cursor(producer: &FutureProducer, topic: &str, cursor: &str) {
+    producer.send(FutureRecord::to(topic).key("cursor").payload(cursor), PATIENCE).await.unwrap();
 }
 
 #[tokio::test]
@@ -50,7 +54,7 @@ async fn a_cursor_that_the_database_never_issued_skips_nothing() {
     for position in [None, Some(1_000_000_000), Some(25), Some(3)] {
         emit(&stack.db, "1", 10).await;
         if let Some(position) = position {
-            write_cursor(&producer, &stack, position).await;
+            write_cursor(&producer, &state_topic(&stack).await, &forged_cursor(&stack, position).await).await;
         }
         let relay = stack.relay().spawn();
         assert_exactly_once(&stack).await;
@@ -67,13 +71,18 @@ async fn an_open_transaction_on_the_state_topic_does_not_hide_the_cursor() {
     eventually("there is a cursor", async || !stack.kafka.read(&topic).await.is_empty()).await;
 
     let mut config = stack.kafka.client_config();
-    config.set("transactional.id", &stack.topic_prefix).set("transaction.timeout.ms", "600000");
+    config.set("transactional.id", &stack.topic_prefix).set("transaction.timeout.ms", "600000").set("linger.ms", "0");
     let stranger: FutureProducer = config.create().unwrap();
     stranger.init_transactions(PATIENCE).unwrap();
     stranger.begin_transaction().unwrap();
-    write_cursor(&stranger, &stack, 0).await;
+    let forged = forged_cursor(&stack, 0).await;
+    write_cursor(&stranger, &topic, &forged).await;
     emit(&stack.db, "1", 10).await;
     doomed.exited().await;
+    // Once aborted, these bury the cursor deeper than a relay looks at first, and at second.
+    for _ in 0..300 {
+        write_cursor(&stranger, &topic, &forged).await;
+    }
 
     let _relay = stack.relay().spawn();
     status(&stack, "pending_events = 10 AND problem LIKE 'cannot read outbox.state.% to its end%'").await;

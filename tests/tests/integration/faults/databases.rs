@@ -1,7 +1,5 @@
 //! Several databases share a server and a Kafka cluster.
 
-use outbox_tests::Relay;
-
 use super::*;
 
 struct Tenant {

@@ -4,22 +4,30 @@ mod brokers;
 mod clones;
 mod cursor;
 mod databases;
+mod disk;
 mod failover;
+mod interrupts;
 mod network;
 mod relays;
 mod resources;
 mod restore;
+mod rewinds;
+mod schema;
 mod server;
 
 use std::time::Duration;
 
-use outbox_tests::{Chaos, Database, Isolation, Kafka, Ledger, Postgres, Stack, Writers, eventually, scale};
+use outbox_tests::{Chaos, Database, Isolation, Kafka, Ledger, Postgres, Relay, Stack, Writers, eventually, scale};
 
 const AT_LEAST_ONCE: &[&str] = &["--delivery", "at-least-once"];
 
 async fn private_stack() -> Stack {
     let (postgres, kafka) = tokio::join!(Postgres::start(), Kafka::private().start());
     Stack::on(postgres, kafka).await
+}
+
+fn relay_for_both(stack: &Stack, standby: &Postgres) -> Relay {
+    stack.relay().database_url(&format!("postgres://relay@{},{}/postgres", standby.port, stack.postgres.port)).spawn()
 }
 
 async fn writers(stack: &Stack) -> Writers {

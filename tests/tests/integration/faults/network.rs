@@ -1,6 +1,6 @@
 //! The links on both sides of the relay fail.
 
-use outbox_tests::{Link, Proxy, Relay, RelayOptions, is_kafka_commit};
+use outbox_tests::{Link, Proxy, RelayOptions, is_kafka_commit};
 
 use super::*;
 

@@ -1,8 +1,8 @@
 //! Relays that die or freeze, and the standbys that take over.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use outbox_tests::{Relay, RelayOptions, Stack, eventually, scale};
+use outbox_tests::RelayOptions;
 
 use super::*;
 
@@ -38,19 +38,20 @@ async fn an_at_least_once_relay_dies_at_each_step() {
     assert_at_least_once(&stack).await;
 }
 
-/// Each relay commits once, inside a batch or at its end, and dies.
+/// Each relay commits one slice of events, which ends inside a batch or with it, and dies.
 #[tokio::test]
 async fn a_relay_resumes_inside_and_between_transactions() {
     let stack = Stack::start().await;
     for events in [scale(5000, 30_000), 1, 2047, 1, 2049] {
         emit(&stack.db, "1", events).await;
     }
-    let doomed = stack.relay().failpoints("AfterCommit=return");
+    // A session's first commit is only a heartbeat. The sleep makes each later one due after a single slice.
+    let doomed = stack.relay().failpoints("AfterSend=sleep(300);AfterCommit=1*off->return");
     let mut deaths = 0;
     while !stack.db.holds("SELECT pending_events = 0 FROM outbox.status").await {
         doomed.spawn().exited().await;
         deaths += 1;
-        assert!(deaths < 200, "the relays make no progress");
+        assert!(deaths < 100, "the relays make no progress");
     }
     assert!(deaths >= 5, "only {deaths} relays died");
     assert_exactly_once(&stack).await;
@@ -137,14 +138,15 @@ async fn standbys_take_over_from_a_killed_and_a_frozen_relay() {
 async fn a_relay_thaws_just_before_it_fences() {
     let stack = Stack::start().await;
     let writers = writers(&stack).await;
-    let zombie = stack.relay().failpoints("BeforeFence=1*sleep(3000)").spawn();
-    zombie.wait_for_log("created the topic outbox.state").await;
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    let zombie = stack.relay().args(&["--log", "debug"]).failpoints("BeforeFence=1*sleep(10000)").spawn();
+    zombie.wait_for_log("fencing earlier relays").await;
     zombie.freeze();
-    let _successor = stack.relay().spawn();
+    let successor = stack.relay().spawn();
     stack.caught_up().await;
     zombie.thaw();
     zombie.wait_for_log("no longer holds the lease").await;
+    let relays = [zombie, successor];
+    eventually("a session follows the fenced one", async || sessions(&relays) > 1).await;
     stack.caught_up().await;
     writers.stop().await;
     assert_exactly_once(&stack).await;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use outbox_tests::{PostgresOptions, Relay};
+use outbox_tests::PostgresOptions;
 
 use super::*;
 

@@ -123,12 +123,3 @@ async fn the_library_is_reinstalled_while_it_is_loaded() {
     assert_exactly_once(&stack).await;
     assert!(!stack.postgres.log().contains("terminated by signal"));
 }
-
-/// A scan that cannot be avoided then looks so costly that PostgreSQL compiles it, at every call.
-#[tokio::test]
-async fn no_function_forbids_sequential_scans_and_allows_jit() {
-    let stack = Stack::start().await;
-    let sql =
-        "SELECT proname FROM pg_proc WHERE 'enable_seqscan=off' = ANY (proconfig) AND 'jit=off' <> ALL (proconfig)";
-    assert_eq!(stack.db.text(sql).await, "");
-}
