@@ -59,6 +59,7 @@ tests:
       - {series: 'outbox_oldest_pending_age_seconds{job="outbox"}', values: 300 301}
       - {series: 'outbox_dead_letters{job="outbox", instance="a"}', values: 0 1}
       - {series: 'outbox_dead_letters{job="outbox", instance="b"}', values: 0 1}
+      - {series: 'outbox_stuck_sagas{job="outbox"}', values: 0 1}
       - {series: 'outbox_backlog_bytes{job="outbox"}', values: 10000000000 10000000001}
       - {series: 'outbox_retained_wal_bytes{job="outbox"}', values: 10000000000 10000000001}
     promql_expr_test:
@@ -68,5 +69,6 @@ tests:
         exp_samples:
           - {labels: '{alertname="OutboxLagging"}', value: 1}
           - {labels: '{alertname="OutboxDeadLetters"}', value: 1}
+          - {labels: '{alertname="OutboxSagasStuck"}', value: 1}
           - {labels: '{alertname="OutboxBacklogLarge"}', value: 1}
           - {labels: '{alertname="OutboxSlotLarge"}', value: 1}

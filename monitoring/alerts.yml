@@ -39,6 +39,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Events have failed and hold up their aggregates. Run outbox dead-letters.
+      - alert: OutboxSagasStuck
+        expr: max by (job) (outbox_stuck_sagas) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Sagas cannot go on without an operator. Read outbox.sagas.
       - alert: OutboxBacklogLarge
         expr: max by (job) (outbox_backlog_bytes) > 10e9
         labels: {severity: critical}
