@@ -53,7 +53,7 @@ async fn each_role_has_exactly_its_rights() {
     let postgres = installed().await;
     let db = postgres.db();
     let mut rights = String::new();
-    for role in ["public", "outbox_emitter", "outbox_monitor", "outbox_relay", "outbox_admin"] {
+    for role in ["public", "outbox_emitter", "outbox_monitor", "outbox_relay", "outbox_admin", "outbox_trigger"] {
         // What begins with an underscore is listed only where it lends its owner's rights.
         let calls =
             functions(&db, &format!("{} AND (prosecdef OR proname !~ '^_' OR '{role}' = 'public')", may_call(role)))
@@ -106,6 +106,13 @@ async fn the_roles_are_refused_what_is_not_theirs() {
         "TABLE outbox._batches",
         "SELECT outbox.pause()",
         "SELECT outbox.discard_dead_letters()",
+        "SELECT outbox.trace('Order', 1)",
+        "SELECT outbox.replay('-infinity')",
+        "SELECT outbox.erase('Order', 1)",
+        "SELECT outbox.purge()",
+        "SELECT outbox.capture('salaries')",
+        "SELECT outbox.adopt('salaries')",
+        "SELECT outbox.retry_saga('a', 'b')",
         "SELECT outbox.upload_module('m', '')",
         "SELECT outbox.create_lookup('all', 'SELECT $1::text')",
         "DELETE FROM outbox._chain",
@@ -115,6 +122,7 @@ async fn the_roles_are_refused_what_is_not_theirs() {
     for (role, allowed) in [
         ("nothing", &[][..]),
         ("outbox_emitter", &[emit]),
+        ("outbox_trigger", &[emit]),
         ("outbox_monitor", &[status]),
         ("outbox_relay", &[status, lookup]),
     ] {
@@ -168,6 +176,8 @@ async fn a_callers_own_functions_and_tables_shadow_nothing() {
         "TABLE outbox.dead_letters",
         "TABLE outbox.modules",
         "SELECT outbox.pause(), outbox.resume(), outbox.retry_dead_letters('a'), outbox.discard_dead_letters('Order', 1)",
+        "SELECT outbox.trace('Order', 1), outbox.replay('-infinity', dry_run => true), outbox.erase('Order', 2)",
+        "TABLE outbox.sagas",
         "SELECT outbox._acquire(gen_random_uuid(), 'name')",
     ] {
         session.run(statement).await;
@@ -194,6 +204,9 @@ async fn a_name_with_quotes_stays_a_name() {
     assert!(
         admin.holds(&format!("SELECT id = {name} AND aggregate_id = id AND event_type = id FROM outbox.events")).await
     );
+    admin.run(&format!("SELECT outbox.replay('-infinity', aggregate_id => {name}::text, event_type => {name})")).await;
+    assert_eq!(admin.one::<i64>(&format!("SELECT count(*) FROM outbox.trace('Order', {name}::text)")).await, 2);
+    assert_eq!(admin.one::<i64>(&format!("SELECT outbox.erase('Order', {name}::text)")).await, 2);
     assert!(admin.holds("SELECT to_regclass('public.made') IS NULL").await);
 }
 
