@@ -123,5 +123,6 @@ GRANT EXECUTE ON FUNCTION
     outbox.replay, outbox._choose_events, outbox._events_at, outbox._is_replayable, outbox._check_replay_topic,
     outbox._copy_events
 TO outbox_admin;
--- `outbox verify` runs the chain.
+-- `outbox verify` counts copies, and runs the chain.
+GRANT EXECUTE ON FUNCTION outbox._replay_of TO outbox_admin;
 GRANT SELECT ON outbox._chain TO outbox_admin;

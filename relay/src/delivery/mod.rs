@@ -27,6 +27,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use uuid::Uuid;
 
 pub use self::health::Health;
+pub use self::pooler::refuse_transaction_pooling;
 use crate::database::Database;
 use crate::kafka::{Delivery, KafkaOptions, TopicLimits, TopicOptions};
 use crate::modules::{Chain, Limits};

@@ -9,7 +9,8 @@ use rdkafka::metadata::Metadata;
 use tokio::runtime::Handle;
 
 use super::REQUEST_TIMEOUT;
-use super::config::{Complaints, KafkaOptions};
+use super::complaints::Complaints;
+use super::config::KafkaOptions;
 
 const BROKER_DEFAULT: i32 = -1;
 
@@ -29,20 +30,14 @@ pub struct TopicOptions {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..=10_000))]
     topic_replication_factor: Option<i32>,
     /// A setting of a new topic, such as retention.ms=86400000; may be repeated
-    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_settings)]
-    topic_config: Vec<Settings>,
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
+    topic_config: Vec<(String, String)>,
 }
 
-type Settings = Vec<(String, String)>;
-
-/// The option's variable holds one pair a line.
-fn parse_settings(lines: &str) -> Result<Settings> {
-    let pair = |line: &str| {
-        let (name, value) = line.split_once('=').context("it takes NAME=VALUE")?;
-        ensure!(!name.trim().is_empty(), "the name is empty");
-        Ok((name.trim().to_owned(), value.trim().to_owned()))
-    };
-    lines.lines().filter(|line| !line.trim().is_empty()).map(pair).collect()
+fn parse_setting(pair: &str) -> Result<(String, String)> {
+    let (name, value) = pair.split_once('=').context("it takes NAME=VALUE")?;
+    ensure!(!name.trim().is_empty(), "the name is empty");
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
 }
 
 impl TopicOptions {
@@ -51,7 +46,7 @@ impl TopicOptions {
             name,
             num_partitions: self.topic_partitions.unwrap_or(BROKER_DEFAULT),
             replication: TopicReplication::Fixed(self.topic_replication_factor.unwrap_or(BROKER_DEFAULT)),
-            config: self.topic_config.iter().flatten().map(|(name, value)| (name.as_str(), value.as_str())).collect(),
+            config: self.topic_config.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect(),
         }
     }
 
@@ -125,4 +120,9 @@ fn options() -> AdminOptions {
 
 pub fn setting<'a>(settings: &'a ConfigResource, name: &str) -> Option<&'a str> {
     settings.get(name)?.value.as_deref()
+}
+
+/// `None` if the client may not read the topic's settings.
+pub fn is_compacted(settings: &ConfigResource) -> Option<bool> {
+    setting(settings, "cleanup.policy").map(|policy| policy.contains("compact"))
 }

@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::RDKafkaErrorCode;
-use rdkafka::message::Headers;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{BorrowedMessage, Headers};
 use rdkafka::{Message, Offset, TopicPartitionList};
 
 use super::REQUEST_TIMEOUT;
-use super::config::{Complaints, KafkaOptions};
+use super::complaints::Complaints;
+use super::config::KafkaOptions;
+use crate::record::Record;
 
 /// Longer than a transaction can stay open, since one that is open hides what follows it.
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -23,7 +24,6 @@ pub struct Audit {
     committed: BaseConsumer<Complaints>,
     /// Only this one is told a partition's true end.
     uncommitted: BaseConsumer<Complaints>,
-    admin: AdminClient<Complaints>,
 }
 
 impl Audit {
@@ -37,37 +37,24 @@ impl Audit {
                 .set("auto.offset.reset", "earliest");
             Ok(config.set("isolation.level", isolation).create_with_context(Complaints::default())?)
         };
-        Ok(Self {
-            committed: consumer("read_committed")?,
-            uncommitted: consumer("read_uncommitted")?,
-            admin: options.client_config(&[])?.create_with_context(Complaints::default())?,
-        })
+        Ok(Self { committed: consumer("read_committed")?, uncommitted: consumer("read_uncommitted")? })
     }
 
-    pub async fn is_compacted(&self, topic: &str) -> Result<bool> {
-        let options = AdminOptions::new().request_timeout(Some(REQUEST_TIMEOUT));
-        let described = self.admin.describe_configs(&[ResourceSpecifier::Topic(topic)], &options).await?;
-        let mut policies =
-            described.iter().flatten().filter_map(|settings| settings.get("cleanup.policy")?.value.as_ref());
-        Ok(policies.any(|policy| policy.contains("compact")))
-    }
-
-    /// Visits the `id` of each committed record from a time up to the topic's present end, and whether it is a replay's.
-    /// A topic that does not exist has none.
-    pub fn read(&self, topic: &str, since: SystemTime, mut visit: impl FnMut(&[u8], bool) -> Result<()>) -> Result<()> {
-        let mut ends = self.assign(topic, since)?;
+    /// Visits each committed record from a time up to the topic's present end. Returns whether the topic exists.
+    pub fn read(&self, topic: &str, since: SystemTime, mut visit: impl FnMut(&Record) -> Result<()>) -> Result<bool> {
+        let Some(mut ends) = self.assign(topic, since)? else { return Ok(false) };
         let mut last_record = Instant::now();
         while !ends.is_empty() {
             match self.committed.poll(POLL) {
                 Some(Ok(record)) => {
-                    let header = |name| record.headers()?.iter().find(|header| header.key == name)?.value;
-                    if let Some(id) = header("id") {
-                        visit(id, header("replay").is_some())?;
-                    }
+                    visit(&record_of(&record))?;
                     last_record = Instant::now();
                     if ends.iter().all(|&(partition, end)| partition != record.partition() || record.offset() < end) {
                         continue;
                     }
+                }
+                Some(Err(KafkaError::MessageConsumption(code @ RDKafkaErrorCode::TopicAuthorizationFailed))) => {
+                    bail!("{code}; this takes an ACL that allows Read on it")
                 }
                 Some(Err(error)) => self.committed.context().set(Some(&error.to_string())),
                 None => {}
@@ -80,11 +67,12 @@ impl Audit {
             });
             ensure!(last_record.elapsed() < PATIENCE, self.committed.context().explain("cannot read it to its end"));
         }
-        Ok(self.committed.unassign()?)
+        self.committed.unassign()?;
+        Ok(true)
     }
 
-    /// Returns the partitions that have something to read, each with its end.
-    fn assign(&self, topic: &str, since: SystemTime) -> Result<BTreeSet<(i32, i64)>> {
+    /// Returns the partitions that have something to read, each with its end, if the topic exists.
+    fn assign(&self, topic: &str, since: SystemTime) -> Result<Option<BTreeSet<(i32, i64)>>> {
         let metadata = self.uncommitted.fetch_metadata(Some(topic), REQUEST_TIMEOUT).map_err(|error| {
             self.uncommitted.poll(POLL);
             anyhow!(self.uncommitted.context().explain(format_args!("cannot reach Kafka: {error}")))
@@ -93,7 +81,7 @@ impl Audit {
         match described.error().map(RDKafkaErrorCode::from) {
             None => {}
             Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::InvalidTopic) => {
-                return Ok(BTreeSet::new());
+                return Ok(None);
             }
             Some(code) => return Err(code.into()),
         }
@@ -112,6 +100,18 @@ impl Audit {
             }
         }
         self.committed.assign(&assignment)?;
-        Ok(ends)
+        Ok(Some(ends))
+    }
+}
+
+fn record_of<'a>(message: &'a BorrowedMessage) -> Record<'a> {
+    let headers = message.headers().into_iter().flat_map(Headers::iter);
+    Record {
+        topic: message.topic().into(),
+        partition: Some(message.partition()),
+        timestamp: message.timestamp().to_millis(),
+        key: message.key().map(Into::into),
+        value: message.payload().map(Into::into),
+        headers: headers.map(|header| (header.key.into(), header.value.map(Into::into))).collect(),
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail, ensure};
+use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{BaseProducer, DeliveryResult, ProducerContext};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::error::KafkaError;
+use rdkafka::producer::BaseProducer;
 
+use super::complaints::Complaints;
 use crate::text_file::read_secret;
 
 /// librdkafka's other names for the properties that the relay sets or checks. It applies properties in no order.
@@ -77,6 +77,10 @@ impl KafkaOptions {
             .set("socket.keepalive.enable", "true")
             .set("reconnect.backoff.max.ms", "1000");
         config.set("socket.nagle.disable", "true").set("enable.metrics.push", "false");
+        // Some complaints are only logged, and at this level.
+        if !tracing::enabled!(tracing::Level::DEBUG) {
+            config.set_log_level(RDKafkaLogLevel::Info);
+        }
         for (name, value) in defaults {
             config.set(*name, *value);
         }
@@ -146,66 +150,6 @@ fn check_reserved(name: &str, value: &str) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Keeps a client's latest complaint, which says more than the time-out that follows from it.
-#[derive(Clone, Default)]
-pub struct Complaints(Arc<Mutex<Option<Complaint>>>);
-
-#[derive(Clone)]
-struct Complaint {
-    text: String,
-    /// It is about a password, a certificate or an ACL.
-    is_refusal: bool,
-}
-
-impl Complaints {
-    fn latest(&self) -> MutexGuard<'_, Option<Complaint>> {
-        self.0.lock().expect("no holder of the lock panics")
-    }
-
-    pub fn explain(&self, problem: impl std::fmt::Display) -> String {
-        match &*self.latest() {
-            Some(complaint) => format!("{problem}; the client last said: {}", complaint.text),
-            None => problem.to_string(),
-        }
-    }
-
-    pub fn set(&self, complaint: Option<&str>) {
-        *self.latest() = complaint.map(|text| Complaint { text: text.to_owned(), is_refusal: false });
-    }
-
-    pub fn is_refusal(&self) -> bool {
-        self.latest().as_ref().is_some_and(|complaint| complaint.is_refusal)
-    }
-}
-
-impl ClientContext for Complaints {
-    fn log(&self, _level: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!("librdkafka: {facility} {message}");
-        // Only this line names a topic that a transaction may not write to. The records just come back as purged.
-        if facility == "ADDPARTS" && message.contains("authorization failed") {
-            *self.latest() = Some(Complaint { text: message.to_owned(), is_refusal: true });
-        }
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        tracing::debug!("librdkafka: {error}: {reason}");
-        let code = error.rdkafka_error_code();
-        // Under TLS 1.3, a broker objects to a certificate after the handshake, which counts as a transport error.
-        let is_refusal = matches!(code, Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL))
-            || reason.contains("SSL alert");
-        // A refusal says more than the disconnections that follow it.
-        if code != Some(RDKafkaErrorCode::AllBrokersDown) && (is_refusal || !self.is_refusal()) {
-            *self.latest() = Some(Complaint { text: reason.to_owned(), is_refusal });
-        }
-    }
-}
-
-impl ProducerContext for Complaints {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, _result: &DeliveryResult<'_>, (): ()) {}
 }
 
 #[cfg(test)]

@@ -2,13 +2,14 @@
 
 mod admin;
 mod audit;
+mod complaints;
 mod config;
 mod probe;
 mod sink;
 mod state;
 mod topics;
 
-pub use admin::{Admin, TopicOptions, creation_advice, setting};
+pub use admin::{Admin, TopicOptions, creation_advice, is_compacted, setting};
 pub use audit::Audit;
 pub use config::{Delivery, KafkaOptions};
 pub use probe::Probe;

@@ -13,7 +13,8 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, Prod
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 
 use super::REQUEST_TIMEOUT;
-use super::config::{Complaints, KafkaOptions};
+use super::complaints::Complaints;
+use super::config::KafkaOptions;
 
 /// Kafka's protocol has only -1, 0 and 1. A broker checks the ACLs first, and then refuses the request for this.
 const INVALID_ACKS: &str = "2";

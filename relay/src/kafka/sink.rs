@@ -12,7 +12,8 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::message::{DeliveryResult, Header, Message, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
 
-use super::config::{Complaints, Delivery, KafkaOptions};
+use super::complaints::Complaints;
+use super::config::{Delivery, KafkaOptions};
 use super::topics::TopicLimits;
 use crate::delivery::Health;
 use crate::record::Record;

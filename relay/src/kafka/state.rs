@@ -7,7 +7,8 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use uuid::Uuid;
 
-use super::config::{Complaints, KafkaOptions};
+use super::complaints::Complaints;
+use super::config::KafkaOptions;
 use super::{REQUEST_TIMEOUT, STATE_PREFIX};
 use crate::core::cursor::Cursor;
 use crate::delivery::Health;

@@ -12,7 +12,7 @@ use rdkafka::admin::NewTopic;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::runtime::Handle;
 
-use super::admin::{Admin, TopicOptions, creation_advice, setting};
+use super::admin::{Admin, TopicOptions, creation_advice, is_compacted, setting};
 use super::config::KafkaOptions;
 use super::{REQUEST_TIMEOUT, STATE_PREFIX, Sink};
 use crate::delivery::Misfit;
@@ -116,7 +116,7 @@ impl<'a> Topics<'a> {
                 partitions,
                 counted: Instant::now(),
                 max_bytes: setting(&settings, "max.message.bytes").map_or(Ok(DEFAULT_MAX_MESSAGE_BYTES), str::parse)?,
-                compacted: setting(&settings, "cleanup.policy").is_some_and(|policy| policy.contains("compact")),
+                compacted: is_compacted(&settings) == Some(true),
             };
             self.limits.smallest = self.limits.smallest.min(topic.max_bytes);
             self.absent.remove(name);

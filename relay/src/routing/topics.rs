@@ -1,7 +1,7 @@
 //! Chooses an event's topic, and notices when two types get the same one by accident.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::str::FromStr;
 use std::sync::{Arc, RwLock};
 
@@ -49,9 +49,11 @@ impl TopicRules {
         Ok(())
     }
 
-    /// The topic of `--topic` if both types were this text.
-    pub fn example(&self, text: &str) -> String {
-        self.topic.0.0.iter().map(|part| if let Part::Literal(literal) = part { literal } else { text }).collect()
+    /// The topic of each template if both types were this text.
+    pub fn examples(&self, text: &str) -> BTreeSet<String> {
+        let templates = self.topic_for.iter().map(|exception| &exception.topic).chain([&self.topic]);
+        let fill = |part: &Part| if let Part::Literal(literal) = part { literal.clone() } else { text.to_owned() };
+        templates.map(|template| template.0.0.iter().map(fill).collect()).collect()
     }
 
     pub fn of<'a>(&self, event: &Event) -> Cow<'a, str> {

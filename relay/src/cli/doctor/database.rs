@@ -8,7 +8,7 @@ use tokio_postgres::Client;
 use uuid::Uuid;
 
 use super::Report;
-use crate::delivery::Options;
+use crate::delivery::{Options, refuse_transaction_pooling};
 use crate::modules::trial::{LookupsOnDemand, Trial};
 
 /// What the checks of Kafka need to know.
@@ -27,6 +27,10 @@ pub async fn check(options: &Options, report: &mut Report) -> Result<Option<Stre
             return Ok(None);
         }
     };
+    if let Err(error) = refuse_transaction_pooling(&options.database).await {
+        report.fail("database", &format!("{error:#}"), "give --database-url PostgreSQL's own host and port");
+        return Ok(None);
+    }
     client.batch_execute("SET statement_timeout = '30s'; SET search_path = pg_catalog, pg_temp").await?;
     for row in client.query(include_str!("server.sql"), &[]).await? {
         let (subject, finding) = (row.get("subject"), row.get("finding"));
@@ -81,7 +85,8 @@ async fn check_workers(client: &Client, report: &mut Report) -> Result<Stream> {
 }
 
 async fn check_delivery(client: &Client, report: &mut Report) -> Result<()> {
-    let sql = "SELECT state, coalesce(problem, format('the relay %s delivers', relay)) AS finding, dead_letters,
+    let sql =
+        "SELECT state, coalesce(problem, format('the relay %s delivers', relay)) AS finding, dead_letters, stuck_sagas,
                    current_setting('outbox.workers')::boolean AS workers_are_on
                FROM outbox.status";
     let status = client.query_one(sql, &[]).await?;
@@ -98,6 +103,10 @@ async fn check_delivery(client: &Client, report: &mut Report) -> Result<()> {
     if let count @ 1.. = status.get::<_, i64>("dead_letters") {
         let remedy = "\"outbox dead-letters\" shows why; then retry or discard them";
         report.warn("dead letters", &format!("there are {count}, and each holds up its aggregate"), remedy);
+    }
+    if let count @ 1.. = status.get::<_, i64>("stuck_sagas") {
+        let remedy = "SELECT * FROM outbox.sagas WHERE state = 'stuck' OR error IS NOT NULL; then outbox.retry_saga()";
+        report.warn("sagas", &format!("{count} cannot go on without an operator"), remedy);
     }
     Ok(())
 }

@@ -84,9 +84,12 @@ impl Visit<'_> {
 
     fn event_topics(&mut self, used: &[String]) -> Result<()> {
         const SUBJECT: &str = "event topics";
-        let example = self.options.routing.topics.example(ANY_TYPE);
-        let prefix = example.split_once(ANY_TYPE).map(|(prefix, _)| prefix);
-        let fits = |name: &str| prefix.map_or(name == example, |prefix| !prefix.is_empty() && name.starts_with(prefix));
+        let examples = self.options.routing.topics.examples(ANY_TYPE);
+        let fits = |name: &str| {
+            examples.iter().any(|example| {
+                prefix(example).map_or(name == example, |prefix| !prefix.is_empty() && name.starts_with(prefix))
+            })
+        };
         let visible = self.cluster.topics().iter().map(MetadataTopic::name);
         let names: BTreeSet<String> = visible
             .filter(|&name| !name.starts_with(STATE_PREFIX) && (fits(name) || used.iter().any(|used| used == name)))
@@ -101,15 +104,23 @@ impl Visit<'_> {
         for name in used.iter().filter(|name| !names.contains(&name.as_str())) {
             self.is_denied(SUBJECT, name)?;
         }
-        if prefix.is_some() && self.options.topics.no_create_topics || self.is_visible(&example) {
+        examples.iter().try_for_each(|example| self.new_topic(example))
+    }
+
+    fn new_topic(&mut self, example: &str) -> Result<()> {
+        let prefix = prefix(example);
+        if prefix.is_some() && self.options.topics.no_create_topics || self.is_visible(example) {
             return Ok(());
         }
-        let topic = self.options.topics.event_topic(&example);
+        let topic = self.options.topics.event_topic(example);
         let own_limit = topic.config.iter().find(|(name, _)| *name == "max.message.bytes").map(|(_, limit)| *limit);
         let broker = self.admin.broker_settings(&self.cluster);
         let limit = own_limit.or(broker.as_ref().and_then(|broker| setting(broker, "message.max.bytes")));
-        self.size_limit("a new topic", limit, |bytes| format!("add --topic-config max.message.bytes={bytes}"));
-        self.missing("new topics", &prefix.map_or(example.clone(), |prefix| format!("{prefix}*")), topic)
+        let pattern = prefix.map_or(example.to_owned(), |prefix| format!("{prefix}*"));
+        self.size_limit(&format!("a new topic {pattern}"), limit, |bytes| {
+            format!("add --topic-config max.message.bytes={bytes}")
+        });
+        self.missing("new topics", &pattern, topic)
     }
 
     fn is_visible(&self, name: &str) -> bool {
@@ -219,6 +230,11 @@ impl Visit<'_> {
             self.report.warn("size limits", &finding, &remedy);
         }
     }
+}
+
+/// What precedes the first placeholder, if the example's template has one.
+fn prefix(example: &str) -> Option<&str> {
+    example.split_once(ANY_TYPE).map(|(prefix, _)| prefix)
 }
 
 fn acl(operation: &str, resource: &str) -> String {

@@ -41,6 +41,9 @@ fn print(verdict: &str, subject: &str, text: &str) {
 
 pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     let mut report = Report::default();
+    if let Err(error) = options.routing.check() {
+        report.fail("routing", &format!("{error:#}"), "change these options; a relay does not start with them");
+    }
     let stream = runtime.block_on(database::check(options, &mut report)).unwrap_or_else(|error| {
         report.fail("database", &format!("a check failed: {error:#}"), "mend the findings above, and run this again");
         None

@@ -58,6 +58,10 @@ FROM pg_init_privs JOIN pg_proc ON pg_proc.oid = objoid, aclexplode(initprivs)
 WHERE classoid = 'pg_proc'::regclass AND pronamespace = to_regnamespace('outbox')
     AND grantee IN (SELECT oid FROM pg_roles) AND NOT has_function_privilege(grantee, objoid, 'EXECUTE')
 UNION ALL
+SELECT 'triggers', false, format('writes to %s emit no events, since its trigger is disabled', tgrelid::regclass),
+    format('ALTER TABLE %s ENABLE TRIGGER %I;', tgrelid::regclass, tgname)
+FROM pg_trigger WHERE tgname IN ('_outbox_capture', '_outbox_adopt') AND tgenabled = 'D'
+UNION ALL
 SELECT 'other slots', false,
     format('the %s slot %s pins %s of WAL', CASE WHEN active THEN 'lagging' ELSE 'unused' END, slot_name, pg_size_pretty(bytes)),
     format('mend its consumer, or if it has none: SELECT pg_drop_replication_slot(%L);', slot_name)

@@ -14,6 +14,11 @@ async fn verify(stack: &Stack, more: &[&str]) -> Finished {
     outbox_as(stack, "outbox_admin", &[&arguments[..], more].concat()).await
 }
 
+async fn lose_topic(stack: &Stack, topic: &str) {
+    stack.kafka.delete_topic(topic).await;
+    eventually("the topic is gone", async || stack.kafka.topics().await.iter().all(|name| name != topic)).await;
+}
+
 #[tokio::test]
 async fn it_lists_the_missing_and_the_repeated_and_resends_the_missing() {
     let stack = Stack::start().await;
@@ -28,8 +33,7 @@ async fn it_lists_the_missing_and_the_repeated_and_resends_the_missing() {
     assert_eq!(verify(&stack, &[]).await.success(), "Events: 605, dead: 1, found: 603, pending: 1\n");
 
     let (orders, lost) = (stack.topic("Order"), stack.topic("Lost"));
-    stack.kafka.delete_topic(&lost).await;
-    eventually("the topic is gone", async || !stack.kafka.topics().await.contains(&lost)).await;
+    lose_topic(&stack, &lost).await;
     let producer: FutureProducer = stack.kafka.client_config().create().unwrap();
     for id in [&b"Order-1-7"[..], b"\xff\0"] {
         let headers = OwnedHeaders::new().insert(Header { key: "id", value: Some(id) });
@@ -84,4 +88,43 @@ async fn what_compaction_may_have_removed_is_not_resent() {
 
     let printed = verify(&stack, &["--resend"]).await.success();
     assert_eq!(printed, "Events: 1, absent from a compacted topic: 1\nQueued for the relay: 0\n");
+}
+
+#[tokio::test]
+async fn it_finds_records_under_any_routing() {
+    let stack = Stack::start().await;
+    for (aggregate_type, options) in [
+        ("Renamed", "--rename-header id=eventId,replay=again"),
+        ("Added", "--omit-header id --add-header event={id:json} --key {aggregate_type}:{aggregate_id}"),
+        ("Keyed", "--omit-header id,replay --key {id}"),
+        ("Dated", "--timestamp-header at"),
+    ] {
+        let options: Vec<_> = options.split(' ').collect();
+        let relay = stack.relay().args(&options).spawn();
+        let event = format!(r#"SELECT outbox.emit('{aggregate_type}', 1, 'Placed', '1', '{{"at": 86400000}}');"#);
+        stack.kafka.create_topic(&stack.topic(aggregate_type), 1, &[("retention.ms", "-1")]).await;
+        stack.db.run(&event).await;
+        stack.db.run(&format!("SELECT outbox.replay('-infinity', aggregate_type => '{aggregate_type}')")).await;
+        stack.db.run(&event).await;
+        stack.drained().await;
+        relay.terminate().await;
+        let printed = verify(&stack, &[&options[..], &["--aggregate-type", aggregate_type, "--resend"]].concat()).await;
+        assert_eq!(printed.success(), "Events: 2, found: 2\nQueued for the relay: 0\n", "{options:?}");
+    }
+    let refusal = verify(&stack, &["--omit-header", "id", "--resend"]).await.failure();
+    assert!(refusal.contains("no record carries its event's id"), "{refusal}");
+}
+
+#[tokio::test]
+async fn of_two_events_with_one_id_the_lost_one_is_missing() {
+    let stack = Stack::start().await;
+    let _relay = stack.relay().spawn();
+    stack.db.run("SELECT outbox.emit(type, 1, 'Made', '1', id => 7) FROM unnest('{Lost, Kept}'::text[]) type").await;
+    stack.db.run("SELECT outbox.replay('-infinity', aggregate_type => 'Kept')").await;
+    stack.drained().await;
+    let lost = stack.topic("Lost");
+    lose_topic(&stack, &lost).await;
+
+    let expected = format!("missing   7  Lost 1  Made  {lost}\nEvents: 2, found: 1, missing: 1\n");
+    assert_eq!(verify(&stack, &[]).await.stdout, expected);
 }

@@ -97,3 +97,19 @@ async fn it_names_bad_modules_topic_options_and_addresses() {
     assert_finding(&report, "FAIL  database", "Connection refused");
     assert_finding(&report, "FAIL  brokers", "Connection refused");
 }
+
+#[tokio::test]
+async fn it_checks_the_routing_and_the_triggers() {
+    let stack = Stack::start().await;
+    stack.db.run("CREATE TABLE orders (id int PRIMARY KEY); SELECT outbox.capture('orders')").await;
+    stack.db.run("ALTER TABLE orders DISABLE TRIGGER ALL").await;
+    let exception = format!("Bill={}", stack.topic("bills"));
+    let options = ["--topic-for", &exception, "--no-create-topics", "--rename-header", "id=eventType"];
+    let report = examine(&stack.relay().args(&options)).await.stdout;
+    assert_finding(&report, "FAIL  routing", "two headers would have the name eventType");
+    assert_finding(&report, "FAIL  new topics", &format!("--create --topic {}", stack.topic("bills")));
+
+    follow(&stack.postgres, &report, "warn  triggers").await;
+    stack.db.run("INSERT INTO orders VALUES (1)").await;
+    assert!(stack.db.holds("SELECT count(*) = 1 FROM outbox.events").await);
+}

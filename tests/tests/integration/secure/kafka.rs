@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use outbox_tests::{Endpoint, Kafka, Port, Postgres, RelayOptions, Stack, eventually};
+use outbox_tests::{Endpoint, Kafka, Port, Postgres, RelayOptions, Stack, eventually, outbox, run};
 
 use super::certificates::Certificates;
 use super::doctor::{assert_finding, examine};
@@ -160,6 +160,13 @@ impl Guarded {
         relay.terminate().await;
     }
 
+    async fn verify_names_the_acl_that_it_lacks(&self) {
+        let mut verify = outbox(&["verify", "--since", "1h"]);
+        verify.args(self.plain().command().get_args().skip(1));
+        self.stack.db.run("GRANT outbox_admin TO relay").await;
+        assert_says(&run(verify).await.failure(), "an ACL that allows Read on it");
+    }
+
     async fn each_login_delivers(&self) {
         for options in [
             self.relay(&self.tls, "ca.crt", &[]),
@@ -180,7 +187,7 @@ impl Guarded {
         for (options, complaint) in [
             (self.relay(&self.tls, "other-ca.crt", &[]), "certificate verify failed"),
             (self.relay(&self.tls, "absent.crt", &[]), "ssl.ca.location"),
-            (self.with_certificate("stranger.crt", "stranger.key"), "alert"),
+            (self.with_certificate("stranger.crt", "stranger.key"), "certificate"),
             (self.with_password("PLAIN", "plain", &wrong), "Invalid username or password"),
             (self.with_password("SCRAM-SHA-512", "scram", &wrong), "invalid credentials"),
         ] {
@@ -193,6 +200,7 @@ impl Guarded {
 async fn logins_and_acls() {
     let guarded = Guarded::start().await;
     guarded.each_missing_acl_is_named().await;
+    guarded.verify_names_the_acl_that_it_lacks().await;
     guarded.each_login_delivers().await;
     guarded.each_wrong_credential_ends_the_relay().await;
 

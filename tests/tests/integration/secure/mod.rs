@@ -16,9 +16,9 @@ fn assert_says(text: &str, words: &str) {
     assert!(!text.contains(SECRET), "a password shows in:\n{text}");
 }
 
-/// The complaint of a relay that ended at once, though it had an hour to start.
+/// The complaint of a relay that ended at once, though it had a minute to start.
 async fn refusal(relay: outbox_tests::RelayOptions) -> String {
-    let complaint = outbox_tests::run(relay.args(&["--startup-timeout", "1h"]).command()).await.failure();
+    let complaint = outbox_tests::run(relay.args(&["--startup-timeout", "1m"]).command()).await.failure();
     assert_eq!(complaint.lines().count(), 1, "{complaint}");
     complaint
 }
