@@ -99,8 +99,9 @@ pub fn main() -> ExitCode {
 /// Reads the options, and starts the log.
 fn start() -> Result<Cli> {
     let cli = Cli::from_arg_matches(&sources::parse(Cli::command())?)?;
+    // The driver's debug lines show a statement's parameters, such as a dead letter's payload.
     let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(&cli.log)?)
+        .with_env_filter(EnvFilter::try_new(&cli.log)?.add_directive("tokio_postgres::query=off".parse()?))
         .with_target(false)
         .with_writer(std::io::stderr);
     match cli.log_format {

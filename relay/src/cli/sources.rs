@@ -40,8 +40,13 @@ pub fn parse(command: Command) -> Result<ArgMatches> {
 
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
-    let inherited = keys.inherited_pairs(&command, "", &matches_or_exit(&command, &arguments), &file);
-    arguments.splice(end..end, inherited.into_iter().map(OsString::from));
+    // Clap would take all the lines of a variable for one pair.
+    let flags_only =
+        keys.map(command.clone(), "", &mut |option, _| if takes_pairs(&option) { option.env(None) } else { option });
+    if let Ok(matches) = flags_only.try_get_matches_from(&arguments) {
+        let inherited = keys.inherited_pairs(&command, "", &matches, &file);
+        arguments.splice(end..end, inherited.into_iter().map(OsString::from));
+    }
     Ok(matches_or_exit(&command, &arguments))
 }
 
@@ -112,6 +117,7 @@ impl Keys {
                 given.into_iter().flatten().map(|pair| name_of(&pair.to_string_lossy())).collect();
             let lines = std::env::var(variable(&key)).unwrap_or_default();
             let pairs = lines.lines().chain(file.get(&key).into_iter().flatten().map(String::as_str));
+            let pairs = pairs.flat_map(|line| line.split(|character| Some(character) == option.get_value_delimiter()));
             let inherited = pairs.filter(|pair| !pair.trim().is_empty() && taken.insert(name_of(pair)));
             flags.extend(inherited.map(|pair| format!("--{long}={pair}")));
         }

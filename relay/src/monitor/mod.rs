@@ -52,8 +52,9 @@ pub fn serve(address: SocketAddr, database: &Database, relay: Option<Arc<Health>
             let reading = reading.borrow().clone();
             let (code, content_type, body) = answer(request.url(), &reading, relay.as_deref());
             let header = Header::from_bytes("Content-Type", content_type).expect("it is ASCII");
-            // A client that has gone needs no answer.
-            _ = request.respond(Response::from_string(body).with_status_code(code).with_header(header));
+            let response = Response::from_string(body).with_status_code(code).with_header(header);
+            // Answering waits for the client, and one that stalls must not fail /livez for the others.
+            _ = std::thread::Builder::new().spawn(move || request.respond(response));
         }
     });
     Ok(())

@@ -87,12 +87,15 @@ async fn no_broker_even_with_nothing_to_send() {
 async fn a_module_that_cannot_load() {
     let watched = Watched::start().await;
     watched.stack.upload_module("router", "route_by_content").await;
-    let relay = watched.flowing_relay(watched.stack.relay()).await;
+    let _relay = watched.flowing_relay(watched.stack.relay()).await;
 
     watched.stack.db.run(r#"SELECT outbox.enable_module('router', config => '{"unknown": 1}')"#).await;
     watched.stack.db.run(&emit("Order", "1", 2..=2)).await;
-    // An unoptimised build takes a while to compile the module, and nothing is wrong until it has.
-    relay.wait_for_log("loaded a module").await;
+    // An unoptimised build may take longer than the promise to compile the module. The status says so meanwhile.
+    let began = Instant::now();
+    watched.stack.db.wait_for("SELECT cause = 'module' FROM outbox.status").await;
+    assert!(began.elapsed() < PROMISE, "the module was named only after {:?}", began.elapsed());
+    watched.stack.db.wait_for("SELECT problem LIKE '%cannot load%' FROM outbox.status").await;
     watched.names("stalled", "module", "module router version 1: cannot load").await;
     watched.stack.db.run("SELECT outbox.disable_module('router')").await;
     watched.flows().await;

@@ -1,7 +1,11 @@
 //! The status, the metrics and the log while all is well.
 
+use std::time::{Duration, Instant};
+
 use outbox_tests::{Endpoint, Relay, Stack, eventually, outbox, run};
 use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use super::{emit, emit_huge, outbox_as, small_topic, user_with};
 
@@ -110,4 +114,52 @@ async fn held_events_are_counted_exactly_without_reading_them() {
         .db
         .wait_for("SELECT dead_letters + held_events = 0 AND NOT EXISTS (TABLE outbox.dead_letters) FROM outbox.status")
         .await;
+}
+
+#[tokio::test]
+async fn the_debug_log_shows_no_payload_of_a_dead_letter() {
+    let stack = Stack::start().await;
+    small_topic(&stack, "Order").await;
+    let relay = stack.relay().args(&["--log", "debug"]).spawn();
+    stack.db.run(&emit_huge("Order", "1")).await;
+    stack.db.wait_for("SELECT dead_letters = 1 FROM outbox.status").await;
+
+    let log = relay.log();
+    assert!(log.contains("DEBUG") && !log.contains("xxxx") && !log.contains("120, 120, 120"), "{log:.3000}");
+}
+
+#[tokio::test]
+async fn a_client_that_stalls_keeps_no_other_waiting() {
+    let stack = Stack::start().await;
+    let endpoint = Endpoint::reserve();
+    let _monitor = Relay::spawn(outbox(&["monitor", "--database-url", &stack.db.url, "--listen", &endpoint.address()]));
+    endpoint.get("/livez").await;
+
+    let mut stalled = TcpStream::connect(endpoint.address()).await.unwrap();
+    stalled.write_all(b"POST /livez HTTP/1.1\r\nContent-Length: 100000\r\n\r\n").await.unwrap();
+    stalled.read_u8().await.unwrap();
+    let answer = tokio::time::timeout(Duration::from_secs(30), endpoint.get("/livez")).await;
+    assert_eq!(answer.expect("an answer").0, 200);
+}
+
+#[tokio::test]
+#[ignore = "make test-full"]
+async fn the_status_of_ten_million_pending_events_reads_a_few_rows() {
+    let stack = Stack::start().await;
+    let session = stack.db.connect().await;
+    for _ in 0..100 {
+        session.run("SELECT count(outbox.emit('Order', n, 'Placed', '1')) FROM generate_series(1, 100000) n").await;
+    }
+    stack.db.wait_for("SELECT (outbox._newest_batch()).end_position = 1e7").await;
+
+    let session = stack.db.connect().await;
+    session.run("BEGIN").await;
+    for reading in ["first", "second"] {
+        let began = Instant::now();
+        assert_eq!(session.text("SELECT state, pending_events FROM outbox.status").await, "no_relay|10000000");
+        println!("the {reading} reading took {:?}", began.elapsed());
+    }
+    let read = "SELECT sum(seq_tup_read + coalesce(idx_tup_fetch, 0))::bigint FROM pg_stat_xact_all_tables
+                WHERE schemaname = 'outbox'";
+    assert!(session.one::<i64>(read).await < 1000, "{}", session.text(read).await);
 }

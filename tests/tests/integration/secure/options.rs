@@ -55,6 +55,18 @@ async fn kafka_properties_add_up_over_the_three_sources() {
 }
 
 #[tokio::test]
+async fn routing_pairs_add_up_from_lines_and_from_commas() {
+    let closed = Port::reserve();
+    let file = format!("database-url = 'postgres://{closed}'\nbrokers = '{closed}'\nstartup-timeout = '1ms'");
+    let variables = [("OUTBOX_TOPIC_FOR", "A=a\r\nB=b\n"), ("OUTBOX_RENAME_HEADER", "id=a,eventType=b")];
+    for (renaming, complaint) in
+        [("id=c", "cannot connect to PostgreSQL"), ("id=b", "two headers would have the name b")]
+    {
+        assert_says(&configured(&file, &variables, &["relay", "--rename-header", renaming]).await.failure(), complaint);
+    }
+}
+
+#[tokio::test]
 async fn a_fault_in_the_file_is_named_and_no_secret_is() {
     for (file, complaint) in [
         ("brokerz = 'hunter2'", "did you mean \"brokers\"?"),
