@@ -93,7 +93,7 @@ async fn the_roles_are_refused_what_is_not_theirs() {
     let postgres = installed().await;
     postgres.db().run("CREATE TABLE salaries AS SELECT 1 AS id, 2 AS amount; CREATE ROLE nothing").await;
     postgres.db().run("SELECT outbox.create_lookup('pay', 'SELECT amount FROM salaries WHERE id = $1')").await;
-    let emit = "SELECT outbox.emit('Order', 1, 'Placed', '{}')";
+    let emit = "SELECT outbox.emit('Order', 1, 'Placed', '{}'::jsonb)";
     let lookup = "SELECT outbox_lookups.pay(1)";
     let status = "TABLE outbox.status";
     let statements = [
