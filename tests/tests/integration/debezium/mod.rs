@@ -37,7 +37,7 @@ impl Imported {
     fn relay(&self, stack: &Stack) -> Relay {
         let mut command =
             outbox(&["relay", "--startup-timeout", "0s", "--brokers", &stack.kafka.address(), "--config"]);
-        command.arg(self.dir.path().join("relay.toml"));
+        command.arg(self.dir.path().join("relay.toml")).args(["--topic-config", "retention.ms=-1"]);
         Relay::spawn(command)
     }
 }
@@ -53,6 +53,8 @@ fn connector(stack: &Stack, settings: &Value, topic_prefix: &str) -> Value {
     config[REPLACEMENT] = format!("{topic_prefix}{topic}").into();
     config["topic.creation.default.partitions"] = "6".into();
     config["topic.creation.default.replication.factor"] = "1".into();
+    // Records may carry their rows' old timestamps, which the broker's next clean-up would take for expired.
+    config["topic.creation.default.retention.ms"] = "-1".into();
     config
 }
 
