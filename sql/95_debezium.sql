@@ -39,7 +39,7 @@ BEGIN
     IF column_type IS NULL THEN
         RAISE undefined_column USING MESSAGE = format('%s has no column "%s"', relation, name);
     END IF;
-    IF column_type = 'timestamp' AND attribute.atttypmod BETWEEN 1 AND 3 THEN
+    IF column_type = 'timestamp' AND attribute.atttypmod BETWEEN 0 AND 3 THEN
         column_type := 'milliseconds';
     END IF;
     SELECT connect_type, format(template, quote_ident(name), fraction), logical_name
