@@ -162,7 +162,9 @@ impl Guarded {
 
     async fn verify_names_the_acl_that_it_lacks(&self) {
         let mut verify = outbox(&["verify", "--since", "1h"]);
-        verify.args(self.plain().command().get_args().skip(1));
+        let relay = self.plain().command();
+        let arguments: Vec<_> = relay.get_args().skip(1).collect();
+        verify.args(arguments.chunks(2).filter(|option| option[0] != "--startup-timeout").flatten());
         self.stack.db.run("GRANT outbox_admin TO relay").await;
         assert_says(&run(verify).await.failure(), "an ACL that allows Read on it");
     }
