@@ -6,7 +6,7 @@ CREATE FUNCTION outbox._await_batch(after bigint, milliseconds integer) RETURNS 
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'await_batch_wrapper';
 
 -- Whether all that is flushed now gets to the synchronous standbys in time. True if none is configured.
-CREATE FUNCTION outbox._await_standbys(milliseconds integer) RETURNS boolean
+CREATE FUNCTION outbox._await_standbys(milliseconds integer, flush_first boolean DEFAULT false) RETURNS boolean
 LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'await_standbys_wrapper';
 
 -- What shared memory says of this database's workers, as JSON.

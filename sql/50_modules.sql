@@ -31,9 +31,12 @@ SELECT pg_extension_config_dump('outbox._module_versions', '');
 SELECT pg_extension_config_dump('outbox._chain', '');
 SELECT pg_extension_config_dump('outbox._chain_changes', '');
 
-CREATE FUNCTION outbox._chain_version() RETURNS bigint
-LANGUAGE sql STABLE
-RETURN coalesce((SELECT changes FROM outbox._chain_changes), 0);
+-- Each fetch calls it, and a SQL function would be planned every time.
+CREATE FUNCTION outbox._chain_version() RETURNS bigint LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp
+AS $$
+BEGIN
+    RETURN coalesce((SELECT changes FROM outbox._chain_changes), 0);
+END $$;
 
 -- Every change calls this first: the row's lock makes concurrent changes take turns.
 CREATE FUNCTION outbox._change_chain() RETURNS void

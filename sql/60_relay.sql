@@ -128,7 +128,7 @@ BEGIN
 END $$;
 
 -- The batches after a position, waiting briefly for the first. A NULL position asks for the newest batch.
-CREATE FUNCTION outbox._fetch(held uuid, after bigint, max_bytes integer, wait_milliseconds integer)
+CREATE FUNCTION outbox._fetch(held uuid, after bigint, max_bytes integer, wait_milliseconds integer, durable boolean)
 RETURNS TABLE (end_position bigint, id uuid, body bytea, chain_version bigint, age_seconds float8)
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan SET deadlock_timeout = '100ms'
@@ -156,8 +156,9 @@ BEGIN
     IF (outbox._leased_stream(held)).paused OR last_position IS NULL THEN
         RETURN;
     END IF;
-    -- A batch that a failover lost would be made again under another id, and sent twice.
-    IF outbox._await_standbys(least(wait_milliseconds, 400)) THEN
+    -- The events are flushed, but their batch may not be. One that a crash or a failover lost would
+    -- be made again under another id, and sent twice.
+    IF outbox._await_standbys(least(wait_milliseconds, 400), flush_first => durable) THEN
         RETURN QUERY
         SELECT b.end_position, b.id, b.body, (SELECT outbox._chain_version()),
             date_part('epoch', clock_timestamp() - b.stamped_at)

@@ -4,18 +4,19 @@
 //! keeper finds in the table. Its first message is empty and says that the slot is consistent.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use outbox_batch::Entries;
 
 use crate::emit::transaction::xid_of;
 use crate::layout::{self, EVENTS, EVENTS_PREFIX, Run, STAMPS, STAMPS_PREFIX};
+use crate::pace::Pace;
 use crate::pg::{self, Insert, Sender, Slot, SlotConsumer, wal, worker};
 use crate::registry::Database;
 
 /// A larger transaction is left to the table reader, which can take it in pieces.
 const MAX_TRANSACTION_BYTES: usize = 4 << 20;
-const MESSAGE_BYTES: usize = 128 << 10;
+const MESSAGE_BYTES: usize = 512 << 10;
 /// The slot lets go of WAL only at a standby snapshot, which PostgreSQL logs just every 15 seconds.
 const SNAPSHOT_INTERVAL_BYTES: u64 = 8 << 20;
 /// Commits wake the decoder. This is for other WAL.
@@ -58,12 +59,23 @@ struct Decoder {
     entries: Entries,
     events: i64,
     last_run: Option<Run>,
+    /// Events since it last caught up with the WAL.
+    round_events: i64,
+    pace: Pace,
 }
 
 pub fn run(shared: &'static Database, queue: u32) {
     let queue = Sender::attach(queue);
-    let decoder =
-        Decoder { shared, queue, message: Vec::new(), entries: Entries::default(), events: 0, last_run: None };
+    let decoder = Decoder {
+        shared,
+        queue,
+        message: Vec::new(),
+        entries: Entries::default(),
+        events: 0,
+        last_run: None,
+        round_events: 0,
+        pace: Pace::new(Instant::now()),
+    };
     let mut slot = Slot::create(&format!("outbox_{}", pg::current_database().to_u32()), Box::new(decoder));
     let mut snapshot_logged_at = wal::inserted();
     loop {
@@ -110,6 +122,7 @@ impl SlotConsumer for Decoder {
             let entries: &[u8] = if self.events == run.end_ordinal() { &self.entries.0 } else { &[] };
             Decoded { xid, stamp: run.stamp, stamped_at: run.stamped_at, events: self.events, entries }
                 .write(&mut self.message);
+            self.round_events += self.events;
         }
         self.entries.0.clear();
         self.events = 0;
@@ -122,6 +135,8 @@ impl SlotConsumer for Decoder {
         if !self.message.is_empty() {
             self.send();
         }
+        // Deaf to the latch, so that commits meanwhile send no signal.
+        std::thread::sleep(self.pace.rest_after(std::mem::take(&mut self.round_events), Instant::now()));
         while wal::flushed() < needed {
             // Under synchronous_commit = off nobody else is in a hurry to flush.
             let committed = self.shared.commit_lsn.load(SeqCst);

@@ -8,6 +8,7 @@ mod keeper;
 mod launcher;
 mod layout;
 mod modules;
+mod pace;
 mod pg;
 mod registry;
 mod relay_support;
@@ -15,3 +16,4 @@ mod settings;
 mod tracing;
 
 pgrx::pg_module_magic!();
+include!(concat!(env!("OUT_DIR"), "/schema.rs"));

@@ -28,9 +28,12 @@ fn await_batch(after: i64, milliseconds: i32) {
 }
 
 #[pg_extern(sql = false)]
-fn await_standbys(milliseconds: i32) -> bool {
+fn await_standbys(milliseconds: i32, flush_first: bool) -> bool {
     if pg::in_recovery() {
         return true;
+    }
+    if flush_first {
+        wal::flush_all();
     }
     let (deadline, flushed) = (deadline(milliseconds), wal::flushed());
     while wal::on_standbys().is_none_or(|confirmed| confirmed < flushed) {

@@ -14,7 +14,7 @@ use crate::pg::{self, Barrier, Received, Receiver, catalog, query, worker};
 use crate::registry::Database;
 use crate::settings;
 
-const QUEUE_BYTES: usize = 2 << 20;
+const QUEUE_BYTES: usize = 4 << 20;
 const RESTART_DELAY: Duration = Duration::from_secs(5);
 
 pub struct Feed {

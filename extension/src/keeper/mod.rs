@@ -20,7 +20,8 @@ use self::feed::{Feed, Filled};
 use self::stream::Stream;
 use self::table_reader::TableReader;
 use self::upkeep::Upkeep;
-use crate::pg::{catalog, lock, query, worker};
+use crate::pace::Pace;
+use crate::pg::{catalog, lock, query, wal, worker};
 use crate::registry::Database;
 use crate::settings;
 
@@ -38,9 +39,17 @@ pub fn run(shared: &'static Database) {
     let mut upkeep = Upkeep::default();
     let mut next_upkeep = Instant::now();
     let mut last_progress = Instant::now();
+    let (mut pace, mut round_start) = (Pace::new(Instant::now()), keeper.stream.end_position);
     loop {
         keeper.feed.supervise();
         let filled = keeper.store_next_batch();
+        if matches!(filled, Filled::Drained) {
+            let events = keeper.stream.end_position - std::mem::replace(&mut round_start, keeper.stream.end_position);
+            // The decoder rests for both.
+            if !keeper.feed.is_decoding() {
+                std::thread::sleep(pace.rest_after(events, Instant::now()));
+            }
+        }
         if Instant::now() >= next_upkeep {
             keeper.extension.transaction(|| exit_if_restoring(&keeper.stream));
             upkeep.run(&keeper.extension, &mut keeper.stream.coverage);
@@ -88,7 +97,7 @@ impl Keeper {
         if from_decoder && !feed.receive() {
             return if feed.is_decoding() { Filled::Drained } else { Filled::More };
         }
-        let filled = extension.transaction(|| {
+        let fill_and_store = || {
             let filled = if feed.heed_erasure() {
                 Filled::More
             } else if from_decoder {
@@ -107,7 +116,12 @@ impl Keeper {
             exit_if_restoring(stream);
             stream.store_batch();
             filled
-        });
+        };
+        // Decoded transactions are on disk already. The table may show some that are not, and this commit flushes them.
+        let filled = match from_decoder {
+            true => wal::unflushed(|| extension.transaction(fill_and_store)),
+            false => extension.transaction(fill_and_store),
+        };
         if shared.end_position.swap(stream.end_position, SeqCst) != stream.end_position {
             shared.batch_stored.notify();
         }

@@ -29,10 +29,12 @@ pub struct TableReader {
 }
 
 impl TableReader {
-    /// Fills the batch from stamps before `end`. Returns false if there are none.
+    /// Fills the batch from stamps before `end`. Returns whether there may be more.
     pub fn read(&mut self, stream: &mut Stream, end: i64) -> bool {
         let (wanted, from_ordinal) = stream.coverage.wanted_before(end);
-        let mut runs = runs(&wanted, from_ordinal, (self.last_runs * 2).clamp(MIN_RUNS, BATCH_EVENTS));
+        let max_runs = (self.last_runs * 2).clamp(MIN_RUNS, BATCH_EVENTS);
+        let mut runs = runs(&wanted, from_ordinal, max_runs);
+        let (listed, was_partial) = (runs.len(), stream.coverage.partial.is_some());
         let (mut events, mut bytes) = (0, 0);
         runs.retain(|run| {
             let fits = events < BATCH_EVENTS && bytes < 2 * BATCH_BYTES as i64;
@@ -68,7 +70,8 @@ impl TableReader {
             stream.count(run.events, run.stamped_at);
             stream.coverage.advance(run.stamp, run.end_ordinal(), run.is_last);
         }
-        true
+        // After half a transaction, only the rest of that one was asked for.
+        was_partial || runs.len() < listed || listed as i64 == max_runs
     }
 
     /// Looks where the stamps say, then where the zones say, then where new zones say.

@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use std::ffi::{CStr, c_char};
 use std::slice;
 
-use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::pg_sys::{self, Oid};
 
-use super::row::{Row, Value, column_types};
+use super::row::{Datums, Row, Value, column_types};
 
 thread_local! {
     static PLANS: RefCell<HashMap<(*const c_char, Vec<Oid>), pg_sys::SPIPlanPtr>> = RefCell::default();
@@ -35,10 +35,9 @@ pub fn query<T>(sql: &'static CStr, arguments: &[Value], mut read: impl FnMut(&R
                 plan
             })
         });
-        let datums = arguments.iter().zip(&types).map(|(value, &value_type)| value.datum(value_type));
-        let (mut values, nulls): (Vec<Datum>, Vec<u8>) =
-            datums.map(|datum| datum.map_or((Datum::null(), b'n'), |datum| (datum, b' '))).unzip();
-        let result = pg_sys::SPI_execute_plan(plan, values.as_mut_ptr(), nulls.as_ptr().cast(), false, 0);
+        let mut datums = Datums::new(arguments, &types);
+        let nulls = datums.nulls.map(|is_null| if is_null { b'n' } else { b' ' });
+        let result = pg_sys::SPI_execute_plan(plan, datums.values.as_mut_ptr(), nulls.as_ptr().cast(), false, 0);
         assert!(result >= 0, "cannot run {sql:?}");
         let rows = pg_sys::SPI_tuptable.as_ref().map_or_else(Vec::new, |table| {
             let types: Vec<Oid> = column_types(table.tupdesc).collect();

@@ -2,10 +2,12 @@
 
 use std::ffi::{CStr, c_char};
 use std::slice;
+use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 
 pub const MAX_COLUMNS: usize = 16;
+const UTF8: i32 = pg_sys::pg_enc::PG_UTF8 as i32;
 
 /// A string in the database's encoding and in UTF-8, which are mostly the same bytes.
 #[derive(Clone, Copy)]
@@ -25,8 +27,11 @@ impl<'a> Text<'a> {
     /// # Safety
     /// The current memory context must outlive `'a`.
     pub(super) unsafe fn from_stored(stored: &'a [u8]) -> Self {
-        const UTF8: i32 = pg_sys::pg_enc::PG_UTF8 as i32;
         let source = stored.as_ptr().cast::<c_char>();
+        if database_is_utf8() {
+            // SAFETY: PostgreSQL has checked all text that such a database holds.
+            return Self { stored, utf8: unsafe { str::from_utf8_unchecked(stored) } };
+        }
         // SAFETY: The result is the source itself or a new C string, and valid UTF-8 either way.
         unsafe {
             let converted = pg_sys::pg_server_to_any(source, stored.len() as i32, UTF8).cast_const();
@@ -34,6 +39,13 @@ impl<'a> Text<'a> {
             Self { stored, utf8: str::from_utf8_unchecked(utf8) }
         }
     }
+}
+
+/// Remembered, since each call into C costs a `sigsetjmp`. A process never changes its database.
+fn database_is_utf8() -> bool {
+    static IS_UTF8: OnceLock<bool> = OnceLock::new();
+    // SAFETY: It only reads a global.
+    *IS_UTF8.get_or_init(|| unsafe { pg_sys::GetDatabaseEncoding() } == UTF8)
 }
 
 #[derive(Clone, Copy)]
@@ -56,21 +68,44 @@ fn is_varlena(column_type: Oid) -> bool {
     matches!(column_type, pg_sys::TEXTOID | pg_sys::JSONOID | pg_sys::BYTEAOID)
 }
 
-impl Value<'_> {
-    /// Allocates in the current memory context.
-    pub(super) fn datum(self, column_type: Oid) -> Option<Datum> {
-        match self {
-            Self::Null => None,
-            Self::Int(integer) => {
-                assert!(!is_varlena(column_type));
-                Some(integer.into())
-            }
-            Self::Text(bytes) | Self::Bytes(bytes) => {
-                assert!(is_varlena(column_type));
-                // SAFETY: It copies that many bytes, and all three types are laid out alike.
-                Some(unsafe { pg_sys::cstring_to_text_with_len(bytes.as_ptr().cast(), bytes.len() as i32) }.into())
+/// Values as PostgreSQL takes them, with the memory that they point into.
+pub(super) struct Datums {
+    pub values: [Datum; MAX_COLUMNS],
+    pub nulls: [bool; MAX_COLUMNS],
+    _varlenas: Vec<u32>,
+}
+
+impl Datums {
+    pub fn new(row: &[Value], types: &[Oid]) -> Self {
+        assert!(row.len() == types.len() && row.len() <= MAX_COLUMNS);
+        let words = |value: &Value| match value {
+            Value::Text(bytes) | Value::Bytes(bytes) => (pg_sys::VARHDRSZ + bytes.len()).div_ceil(size_of::<u32>()),
+            Value::Null | Value::Int(_) => 0,
+        };
+        let mut varlenas = Vec::<u32>::with_capacity(row.iter().map(words).sum());
+        let (mut values, mut nulls) = ([Datum::null(); MAX_COLUMNS], [false; MAX_COLUMNS]);
+        let mut next = varlenas.as_mut_ptr();
+        for (column, (value, &column_type)) in row.iter().zip(types).enumerate() {
+            match *value {
+                Value::Null => nulls[column] = true,
+                Value::Int(integer) => {
+                    assert!(!is_varlena(column_type));
+                    values[column] = integer.into();
+                }
+                Value::Text(bytes) | Value::Bytes(bytes) => {
+                    let size = pg_sys::VARHDRSZ + bytes.len();
+                    assert!(is_varlena(column_type) && size < 1 << 30);
+                    values[column] = next.into();
+                    // SAFETY: The vector has room for these words, and all three types are laid out alike.
+                    unsafe {
+                        pgrx::set_varsize_4b(next.cast(), size as i32);
+                        next.add(1).cast::<u8>().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+                        next = next.add(words(value));
+                    }
+                }
             }
         }
+        Self { values, nulls, _varlenas: varlenas }
     }
 }
 
@@ -79,7 +114,10 @@ impl Value<'_> {
 pub(super) unsafe fn varlena_bytes<'a>(datum: Datum) -> &'a [u8] {
     // SAFETY: As the caller promises. A value that is toasted is copied into the current context.
     unsafe {
-        let value = pg_sys::pg_detoast_datum_packed(datum.cast_mut_ptr());
+        let mut value = datum.cast_mut_ptr();
+        if !pgrx::varatt_is_4b_u(value) && (pgrx::varatt_is_1b_e(value) || !pgrx::varatt_is_1b(value)) {
+            value = pg_sys::pg_detoast_datum_packed(value);
+        }
         slice::from_raw_parts(pgrx::vardata_any(value).cast(), pgrx::varsize_any_exhdr(value))
     }
 }

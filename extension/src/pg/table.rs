@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use pgrx::PgMemoryContexts;
-use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::pg_sys::{self, Oid};
 
-use super::row::{MAX_COLUMNS, Row, Value, column_types};
+use super::row::{Datums, Row, Value, column_types};
 
 #[derive(Clone, Copy)]
 pub enum Access {
@@ -63,17 +63,11 @@ impl Table {
 
     /// Appends a row, maintains every index, and returns the row's block.
     pub fn insert(&self, row: &[Value]) -> i64 {
-        assert_eq!(row.len(), self.types.len());
-        let (mut values, mut nulls) = ([Datum::null(); MAX_COLUMNS], [false; MAX_COLUMNS]);
-        for (column, (value, &column_type)) in row.iter().zip(self.types).enumerate() {
-            match value.datum(column_type) {
-                Some(datum) => values[column] = datum,
-                None => nulls[column] = true,
-            }
-        }
+        let mut row = Datums::new(row, self.types);
         // SAFETY: The values fit the checked columns of an open heap table.
         unsafe {
-            let tuple = pg_sys::heap_form_tuple((*self.relation).rd_att, values.as_mut_ptr(), nulls.as_mut_ptr());
+            let tuple =
+                pg_sys::heap_form_tuple((*self.relation).rd_att, row.values.as_mut_ptr(), row.nulls.as_mut_ptr());
             // Without the free space map, a backend's rows go into ever later blocks.
             let options = pg_sys::TABLE_INSERT_SKIP_FSM as i32;
             pg_sys::heap_insert(self.relation, tuple, pg_sys::GetCurrentCommandId(true), options, null_mut());

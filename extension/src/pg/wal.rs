@@ -26,6 +26,32 @@ pub fn flush(lsn: u64) {
     unsafe { pg_sys::XLogFlush(lsn) }
 }
 
+/// Flushes every record that has been inserted.
+pub fn flush_all() {
+    let position = inserted();
+    // SAFETY: A plain global.
+    let segment_bytes = unsafe { pg_sys::wal_segment_size } as u64;
+    // When the last record has filled its page, the position is past the next page's header, where no record ends.
+    let (unit, header) = if position % segment_bytes < pg_sys::XLOG_BLCKSZ.into() {
+        (segment_bytes, size_of::<pg_sys::XLogLongPageHeaderData>())
+    } else {
+        (pg_sys::XLOG_BLCKSZ.into(), size_of::<pg_sys::XLogPageHeaderData>())
+    };
+    flush(if position % unit == header as u64 { position - header as u64 } else { position });
+}
+
+/// Commits made meanwhile do not wait for the disk.
+pub fn unflushed<T>(work: impl FnOnce() -> T) -> T {
+    let off = pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_OFF as i32;
+    // SAFETY: A plain global. An error in between ends the worker.
+    unsafe {
+        let before = (&raw mut pg_sys::synchronous_commit).replace(off);
+        let result = work();
+        pg_sys::synchronous_commit = before;
+        result
+    }
+}
+
 pub fn own_commit_end() -> u64 {
     // SAFETY: A plain global.
     unsafe { pg_sys::XactLastCommitEnd }
