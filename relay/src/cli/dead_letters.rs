@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 use tokio_postgres::Client;
 
-use super::printable;
 use crate::database::Database;
+use crate::terminal::printable;
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]

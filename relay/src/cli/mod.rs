@@ -6,6 +6,7 @@ mod import_debezium;
 mod module;
 mod replay;
 mod selection;
+mod shell_help;
 mod sources;
 mod status;
 mod tail;
@@ -19,6 +20,7 @@ use clap::{CommandFactory, FromArgMatches};
 use tracing_subscriber::EnvFilter;
 
 use crate::delivery;
+use crate::terminal::printable;
 
 /// The transactional outbox for PostgreSQL and Kafka
 #[derive(clap::Parser)]
@@ -73,6 +75,11 @@ enum Command {
     /// Make, test and manage WebAssembly modules
     #[command(subcommand)]
     Module(module::Command),
+    /// Print a shell's completions for this program
+    Completions { shell: clap_complete::Shell },
+    /// Write this program's man pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -125,18 +132,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::DeadLetters(command) => runtime.block_on(command.run()),
         Command::ImportDebezium(command) => command.run(),
         Command::Module(command) => runtime.block_on(command.run()),
+        Command::Completions { shell } => shell_help::print_completions(shell, Cli::command()),
+        Command::ManPages { folder } => shell_help::write_man_pages(&folder, Cli::command()),
     }
-}
-
-/// Text from users, made safe for a terminal and for one line of a log.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
 }

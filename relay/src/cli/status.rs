@@ -8,9 +8,10 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use tokio::runtime::Handle;
 
-use super::{Unwell, printable};
+use super::Unwell;
 use crate::database::Database;
 use crate::monitor::{self, Status, StatusReader};
+use crate::terminal::printable;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -9,10 +9,10 @@ use outbox_batch::{Payload, Replay};
 use serde_json::json;
 use tokio_postgres::{Client, Row};
 
-use super::printable;
 use super::selection::Filter;
 use crate::database::Database;
 use crate::event_row::{EVENT_COLUMNS, event_of};
+use crate::terminal::printable;
 
 const POLL: Duration = Duration::from_millis(200);
 const MAX_PAYLOAD_CHARS: usize = 500;

@@ -2,6 +2,7 @@
 
 pub mod breaker;
 pub mod cursor;
+pub mod failure;
 pub mod holds;
 pub mod sift;
 #[cfg(test)]

@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 use super::breaker::Breaker;
 use super::cursor::Cursor;
+use super::failure::Failure;
 use super::holds::Holds;
-use crate::modules::Failure;
 
 /// Modules may stop early, and what they leave is looked at again, so a slice must not be long.
 const MAX_SLICE: usize = 2048;

@@ -12,9 +12,9 @@ use uuid::Uuid;
 
 use super::breaker::Breaker;
 use super::cursor::Cursor;
+use super::failure::Failure;
 use super::holds::Holds;
 use super::sift::{Attempt, Halt, Placed, Sifted, Slice};
-use crate::modules::Failure;
 
 const AGGREGATES: [&str; 4] = ["a", "b", "c", "d"];
 

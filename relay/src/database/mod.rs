@@ -15,7 +15,7 @@ use tokio_postgres::Client;
 
 use self::parameters::Parameters;
 use self::server::{Failures, Server, first_success};
-use crate::delivery::Misfit;
+use crate::misfit::Misfit;
 use crate::text_file::read_secret;
 
 #[derive(Clone, clap::Args)]

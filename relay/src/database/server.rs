@@ -1,6 +1,7 @@
 //! Tries the hosts of a connection string, and tells a refusal from an outage.
 
 use std::error::Error;
+use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use super::files;
 use super::parameters::Parameters;
 use super::syntax::ENCODING_HINT;
 use super::tls::Tls;
-use crate::delivery::Misfit;
+use crate::misfit::Misfit;
 use crate::text_file::read_text;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -240,6 +241,11 @@ fn tls_fault(error: &tokio_postgres::Error) -> Option<&'static str> {
     stack.errors().last()?.reason().filter(|reason| !reason.contains("unexpected eof"))
 }
 
+fn is_reset(error: &tokio_postgres::Error) -> bool {
+    let mut kinds = causes(error).filter_map(|cause| cause.downcast_ref()).map(std::io::Error::kind);
+    kinds.any(|kind| matches!(kind, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
+}
+
 fn is_refusal(error: &tokio_postgres::Error) -> bool {
     if let Some(state) = error.code() {
         return state.code().starts_with("28")
@@ -258,7 +264,14 @@ fn describe(error: &tokio_postgres::Error) -> String {
         (_, Some(fault @ "certificate verify failed"), Some(cause)) => {
             format!("TLS: {fault}: {}", cause.rsplit(": ").next().unwrap_or_default())
         }
+        (_, Some(fault), _) if fault.contains("unknown ca") => {
+            format!("TLS: {fault}: the server is refusing the client certificate")
+        }
         (_, Some(fault), _) => format!("TLS: {fault}"),
+        // Under TLS 1.3, a server objects to a certificate after the handshake, and its reset can overtake the alert.
+        (_, _, Some(cause)) if is_reset(error) => {
+            format!("{error}: {cause}; if this repeats, the server may be refusing the client certificate")
+        }
         (_, _, Some(cause)) => format!("{error}: {cause}"),
         _ => error.to_string(),
     }

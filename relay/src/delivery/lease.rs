@@ -8,9 +8,9 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::Health;
 use super::store::{News, Store};
 use crate::failpoint::{self, Step};
+use crate::monitor::Health;
 
 const RENEWAL: Duration = Duration::from_secs(1);
 /// Each acknowledgement is a commit in the database, so a busy relay makes no more than ten a second.

@@ -3,7 +3,6 @@
 //! There is one way to recover. Any error ends the session, with its connections, its lease and its
 //! producer, and the next session starts from what PostgreSQL and Kafka have stored.
 
-mod health;
 mod indexer;
 mod lease;
 mod meter;
@@ -26,12 +25,12 @@ use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 use uuid::Uuid;
 
-pub use self::health::Health;
 pub use self::pooler::refuse_transaction_pooling;
 use crate::database::Database;
 use crate::kafka::{Delivery, KafkaOptions, TopicLimits, TopicOptions};
+use crate::misfit::Misfit;
 use crate::modules::{Chain, Limits};
-use crate::monitor;
+use crate::monitor::{self, Health};
 use crate::routing::Routing;
 
 const MAX_BACKOFF: Duration = Duration::from_secs(3);
@@ -61,11 +60,6 @@ pub struct Options {
     #[command(flatten)]
     pub limits: Limits,
 }
-
-/// A fault in the set-up, which no waiting mends. At start-up it ends the relay at once.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Misfit(pub String);
 
 /// What outlasts sessions.
 struct Relay<'a> {
@@ -118,11 +112,6 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
     }
     tracing::info!("stopped");
     Ok(())
-}
-
-/// How `outbox.status` names this process.
-pub fn relay_name() -> String {
-    format!("{}:{}", gethostname::gethostname().display(), std::process::id())
 }
 
 /// The first signal lets the relay commit and acknowledge what it has sent. A second one ends it at once.

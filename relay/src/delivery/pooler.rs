@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio_postgres::{Client, SimpleQueryMessage};
 
-use super::Misfit;
 use crate::database::Database;
+use crate::misfit::Misfit;
 
 const ROUNDS: usize = 3;
 const TIMEOUT: Duration = Duration::from_secs(15);

@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use outbox_batch::Entries;
 use tokio::runtime::Handle;
 
-use super::Health;
 use super::lease::Lease;
 use super::meter::Meter;
 use super::session::HEARTBEAT;
@@ -19,6 +18,7 @@ use crate::core::sift::Placed;
 use crate::failpoint::{self, Step};
 use crate::kafka::{Delivery, Sink, StateTopic, Topics};
 use crate::modules::Chain;
+use crate::monitor::Health;
 use crate::routing::Routing;
 
 /// Under a backlog, consumers see records after this long at most.
@@ -144,9 +144,10 @@ impl Pump<'_> {
         }
         let stores_cursor = self.delivery == Delivery::ExactlyOnce || heartbeat_is_due;
         if stores_cursor {
-            // With no transaction around them, the cursor could be stored while its events are not.
+            // The cursor must not be stored while its events are not, nor name a batch that a crash could lose.
             if self.delivery == Delivery::AtLeastOnce {
                 self.sink.flush()?;
+                self.runtime.block_on(self.lease.confirm())?;
             }
             self.sink.send(&self.state.record(&self.cursor))?;
         }

@@ -5,17 +5,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use uuid::Uuid;
 
+use super::Relay;
 use super::lease::Lease;
 use super::meter::Meter;
 use super::pump::Pump;
 use super::source::Source;
 use super::store::{Acquired, Store};
-use super::{Health, Misfit, Relay};
-use crate::cli::printable;
 use crate::core::breaker::Breaker;
 use crate::core::cursor::Cursor;
 use crate::failpoint::{self, Step};
 use crate::kafka::{Sink, StateReader, StateTopic, Topics};
+use crate::misfit::Misfit;
+use crate::monitor::{Health, relay_name};
+use crate::terminal::printable;
 
 const STANDBY_POLL: Duration = Duration::from_millis(500);
 /// An active relay writes its cursor at least this often.
@@ -49,7 +51,7 @@ impl Relay<'_> {
     }
 
     fn stand_by(&mut self, store: &Store) -> Result<Option<(Uuid, String)>> {
-        let name = super::relay_name();
+        let name = relay_name();
         let mut logged = String::new();
         while !self.health.is_stopping() {
             match self.runtime.block_on(store.acquire(&name))? {
@@ -88,7 +90,7 @@ impl Relay<'_> {
         let fetcher = runtime.block_on(Store::connect(&options.database, lease_id))?;
         tracing::info!("delivering the stream {stream} from position {}", cursor.position);
         self.started = true;
-        let source = Source::start(fetcher, cursor.position, health, runtime);
+        let source = Source::start(fetcher, cursor.position, options.delivery, health, runtime);
         let pump = Pump {
             runtime,
             health,

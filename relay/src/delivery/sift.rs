@@ -4,12 +4,13 @@ use anyhow::Result;
 use outbox_batch::{Event, Replay};
 
 use super::pump::Pump;
-use crate::cli::printable;
+use crate::core::failure::Failure;
 use crate::core::sift::{Attempt, Halt, Placed, Sifted, Slice};
 use crate::kafka::{Sink, Topics};
-use crate::modules::{Failure, Outcome};
+use crate::modules::Outcome;
 use crate::monitor::metrics::METRICS;
 use crate::record::Record;
+use crate::terminal::printable;
 
 enum Candidate<'a> {
     Plain(Record<'a>),
@@ -54,6 +55,7 @@ impl Pump<'_> {
         if !self.topics.fit(&self.sink) {
             return Ok(Sifted { halt: Some(Halt::NewProducer), ..Sifted::default() });
         }
+        self.sink.await_room(self.topics.partitions())?;
         slice.sift(&candidates, &mut self.holds, &mut self.breaker, |event, candidate| {
             if let Candidate::Wait(reason) = candidate {
                 return Ok(Attempt::Wait(reason.clone()));
@@ -63,10 +65,9 @@ impl Pump<'_> {
                 candidate.records().iter().for_each(|record| self.meter.sent(&record.topic));
                 return Ok(Attempt::Sent);
             };
-            let (id, error) = (printable(event.id), printable(&failure.error));
-            tracing::warn!("the event {id:.100} is a dead letter: {error}");
+            self.last_error = printable(&failure.without_payload());
+            tracing::warn!("the event {:.100} is a dead letter: {}", printable(event.id), self.last_error);
             METRICS.errors.of("dead_letter").inc();
-            self.last_error.clone_from(&failure.error);
             Ok(if let Candidate::Plain(_) = candidate { Attempt::Refused(failure) } else { Attempt::Failed(failure) })
         })
     }

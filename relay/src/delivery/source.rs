@@ -9,8 +9,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::Health;
 use super::store::{Batch, Store};
+use crate::kafka::Delivery;
+use crate::monitor::Health;
 
 /// Each fetch is a few megabytes at most, so this bounds the memory that a backlog takes.
 const FETCHES_AHEAD: usize = 2;
@@ -24,14 +25,14 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn start(store: Store, mut after: i64, health: &Arc<Health>, runtime: &Handle) -> Self {
+    pub fn start(store: Store, mut after: i64, delivery: Delivery, health: &Arc<Health>, runtime: &Handle) -> Self {
         let (sender, fetched) = mpsc::channel(FETCHES_AHEAD);
         let health = health.clone();
         let task = runtime.spawn(async move {
             // Room comes first, so that all that piles up meanwhile arrives in one fetch.
             while let Ok(room) = sender.reserve().await {
                 let next_try = Instant::now() + MIN_EMPTY_FETCH;
-                match store.fetch(Some(after), WAIT_MILLISECONDS).await {
+                match store.fetch(Some(after), WAIT_MILLISECONDS, delivery).await {
                     Ok(batches) => match batches.last() {
                         Some(last) => {
                             after = last.end_position;

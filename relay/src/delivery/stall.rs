@@ -34,14 +34,16 @@ impl Pump<'_> {
         self.runtime.block_on(self.lease.store.release(&self.breaker.reset()))?;
         self.retries_due = true;
         let problem = format!(
-            "paused because nearly every event fails in a module; replace or disable it. The last error: {error}"
+            "paused because nearly every event fails in a module; replace or disable it. Most recently, {error}"
         );
         let (broken_version, mut sampled_until, mut balance) = (self.chain_version, self.cursor.position, 0);
         while self.chain_version == broken_version {
             if self.idle(problem.clone())? == Flow::End {
                 return Ok(Flow::End);
             }
-            let Some(newest) = self.runtime.block_on(self.lease.store.fetch(None, 0))?.pop() else { continue };
+            let Some(newest) = self.runtime.block_on(self.lease.store.fetch(None, 0, self.delivery))?.pop() else {
+                continue;
+            };
             let entries = newest.unpack()?;
             let (_, events) = place(&newest, &entries)?;
             let unseen = events.iter().rev().take_while(|(position, _)| *position > sampled_until);

@@ -11,13 +11,14 @@ use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row, Statement};
 use uuid::Uuid;
 
-use super::Misfit;
 use crate::core::cursor::Cursor;
+use crate::core::failure::Failure;
 use crate::core::holds::Holds;
 use crate::core::sift::Placed;
 use crate::database::Database;
 use crate::event_row::event_of;
-use crate::modules::Failure;
+use crate::kafka::Delivery;
+use crate::misfit::Misfit;
 use crate::monitor::Cause;
 
 /// No call waits long in the server, so a later answer means a dead connection.
@@ -149,10 +150,10 @@ impl Store {
         Ok(News { chain_version: row.get("chain_version"), has_retries: row.get("has_retries") })
     }
 
-    /// With no position, the newest batch.
-    pub async fn fetch(&self, after: Option<i64>, wait_milliseconds: i32) -> Result<Vec<Batch>> {
-        let sql = "SELECT * FROM outbox._fetch($1, $2, $3, $4)";
-        let rows = self.call(sql, &[&self.lease, &after, &FETCH_BYTES, &wait_milliseconds]).await?;
+    /// With no position, the newest batch. At least once, batches come before they are flushed.
+    pub async fn fetch(&self, after: Option<i64>, wait_milliseconds: i32, delivery: Delivery) -> Result<Vec<Batch>> {
+        let (sql, durable) = ("SELECT * FROM outbox._fetch($1, $2, $3, $4, $5)", delivery == Delivery::ExactlyOnce);
+        let rows = self.call(sql, &[&self.lease, &after, &FETCH_BYTES, &wait_milliseconds, &durable]).await?;
         let batch = |row: Row| Batch {
             end_position: row.get("end_position"),
             id: row.get("id"),

@@ -7,6 +7,9 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::producer::{DeliveryResult, ProducerContext};
 
+/// Under TLS 1.3, a broker objects to a certificate after the handshake, which counts as a transport error.
+const ALERT: &str = "SSL alert";
+
 /// Keeps a client's latest complaint, which says more than the time-out that follows from it.
 #[derive(Clone, Default)]
 pub struct Complaints(Arc<Mutex<Option<Complaint>>>);
@@ -53,14 +56,16 @@ impl ClientContext for Complaints {
         if facility == "ADDPARTS" && message.contains("authorization failed") {
             self.note(message.to_owned(), true);
         }
-        // A broker that hangs up before its first answer causes no error, only this line.
-        if facility == "FAIL" && message.contains("Disconnected") && message.contains("in state APIVERSION_QUERY") {
-            if message.contains("ssl://") {
+        // A broker that hangs up causes no error, only this line.
+        if facility == "FAIL" {
+            let mentions = |words: [&str; 2]| words.iter().any(|words| message.contains(words));
+            let is_early = mentions(["in state SSL_HANDSHAKE", "in state APIVERSION_QUERY"]);
+            if message.contains("ssl://") && is_early && mentions(["Disconnected", "Broken pipe"]) {
                 let meaning =
-                    "the broker hung up after the TLS handshake, as when a client certificate fails authentication";
+                    "the broker hung up at the TLS handshake, as when a client certificate fails authentication";
                 self.note(format!("{meaning}: {message}"), true);
             } else {
-                self.note(message.to_owned(), false);
+                self.note(message.to_owned(), message.contains(ALERT));
             }
         }
     }
@@ -68,9 +73,8 @@ impl ClientContext for Complaints {
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!("librdkafka: {error}: {reason}");
         let code = error.rdkafka_error_code();
-        // Under TLS 1.3, a broker objects to a certificate after the handshake, which counts as a transport error.
-        let is_refusal = matches!(code, Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL))
-            || reason.contains("SSL alert");
+        let is_refusal =
+            matches!(code, Some(RDKafkaErrorCode::Authentication | RDKafkaErrorCode::SSL)) || reason.contains(ALERT);
         if code != Some(RDKafkaErrorCode::AllBrokersDown) {
             self.note(reason.to_owned(), is_refusal);
         }

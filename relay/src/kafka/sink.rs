@@ -15,13 +15,18 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
 use super::complaints::Complaints;
 use super::config::{Delivery, KafkaOptions};
 use super::topics::TopicLimits;
-use crate::delivery::Health;
+use crate::monitor::Health;
 use crate::record::Record;
 
 /// A wait for Kafka shows in the status after the first, and ends the session after the second.
 const WORRY_AFTER: Duration = Duration::from_secs(3);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(20);
+const MIN_SETTLING: Duration = Duration::from_micros(500);
+const MAX_SETTLING: Duration = Duration::from_millis(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+
+const QUEUED_FOR_A_PARTITION: usize = 768;
+const MIN_QUEUED_PARTITIONS: usize = 4;
 
 const DEFAULTS: [(&str, &str); 10] = [
     ("partitioner", "murmur2_random"),
@@ -74,6 +79,9 @@ pub struct Sink<'a> {
     health: &'a Health,
     /// When the first record since the last commit was sent.
     opened: Option<Instant>,
+    /// A broker answers a commit before it has written the markers, which takes up to twice as long. It turns away
+    /// a transaction that begins before this, and the client then waits 20 ms.
+    settled: Instant,
     /// The most that the producer puts in one request for a partition, and in its queue.
     pub batch_bytes: usize,
     pub queue_bytes: usize,
@@ -103,7 +111,7 @@ impl<'a> Sink<'a> {
         let (batch_bytes, queue_bytes) =
             (number("batch.size")?.min(limits.smallest), number("queue.buffering.max.kbytes")? << 10);
         let producer = config.set("batch.size", batch_bytes.to_string()).create_with_context(Reports::default())?;
-        Ok(Self { producer, delivery, health, opened: None, batch_bytes, queue_bytes })
+        Ok(Self { producer, delivery, health, opened: None, settled: Instant::now(), batch_bytes, queue_bytes })
     }
 
     pub fn client(&self) -> &Client<Reports> {
@@ -133,6 +141,7 @@ impl<'a> Sink<'a> {
     pub fn send(&mut self, record: &Record) -> Result<()> {
         if self.opened.is_none() {
             if self.delivery == Delivery::ExactlyOnce {
+                std::thread::sleep(self.settled.saturating_duration_since(Instant::now()));
                 self.producer.begin_transaction().context("Kafka cannot begin a transaction")?;
             }
             self.opened = Some(Instant::now());
@@ -164,6 +173,13 @@ impl<'a> Sink<'a> {
         })
     }
 
+    /// Waits until the queue holds no more than fills a request for each partition. Records that wait in a longer
+    /// one leave the CPU's cache, which costs a fifth of the throughput.
+    pub fn await_room(&self, partitions: usize) -> Result<()> {
+        let room = i32::try_from(partitions.max(MIN_QUEUED_PARTITIONS) * QUEUED_FOR_A_PARTITION).unwrap_or(i32::MAX);
+        self.wait_until("take records", || Ok(self.producer.in_flight_count() <= room))
+    }
+
     /// Returns when all that was sent is stored. It does not commit.
     pub fn flush(&self) -> Result<()> {
         self.wait_until("acknowledge records", || Ok(self.producer.in_flight_count() == 0))?;
@@ -174,7 +190,9 @@ impl<'a> Sink<'a> {
         // The commit's own flush would poll in steps of 100 ms.
         self.flush()?;
         if self.opened.take().is_some() && self.delivery == Delivery::ExactlyOnce {
+            let started = Instant::now();
             self.call("commit", GIVE_UP_AFTER, || self.producer.commit_transaction(CALL_TIMEOUT))?;
+            self.settled = Instant::now() + (2 * started.elapsed() + MIN_SETTLING).min(MAX_SETTLING);
         }
         self.producer.context().complaints.set(None);
         Ok(())

@@ -11,7 +11,7 @@ use super::complaints::Complaints;
 use super::config::KafkaOptions;
 use super::{REQUEST_TIMEOUT, STATE_PREFIX};
 use crate::core::cursor::Cursor;
-use crate::delivery::Health;
+use crate::monitor::Health;
 use crate::record::Record;
 
 /// Longer than a transaction can stay open, since one that is open hides what follows it.
@@ -120,7 +120,9 @@ impl StateReader<'_> {
             self.health.check()?;
             ensure!(!self.health.is_stopping(), "stopped while reading the cursor");
             if started.elapsed() >= REQUEST_TIMEOUT {
-                let problem = consumer.context().explain(format_args!("cannot read {} to its end", self.topic));
+                let problem = consumer
+                    .context()
+                    .explain(format_args!("cannot read {} to its end, as when a transaction hangs on it", self.topic));
                 if started.elapsed() >= READ_TIMEOUT {
                     bail!(problem);
                 }

@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use super::admin::{Admin, TopicOptions, creation_advice, is_compacted, setting};
 use super::config::KafkaOptions;
 use super::{REQUEST_TIMEOUT, STATE_PREFIX, Sink};
-use crate::delivery::Misfit;
+use crate::misfit::Misfit;
 use crate::record::Record;
 
 /// Stands in when the relay may not read a topic's settings.
@@ -54,7 +54,7 @@ pub struct Topics<'a> {
     admin: Admin<'a>,
     limits: &'a mut TopicLimits,
     /// An `Err` is why the topic cannot exist.
-    known: HashMap<String, (Result<Topic, String>, Instant)>,
+    known: foldhash::HashMap<String, (Result<Topic, String>, Instant)>,
     /// Topics that may not be created, and were waited for in vain.
     absent: HashSet<String>,
     last_used: Instant,
@@ -68,7 +68,7 @@ impl<'a> Topics<'a> {
         Ok(Self {
             admin: Admin::new(options, runtime)?,
             limits,
-            known: HashMap::new(),
+            known: Default::default(),
             absent: HashSet::new(),
             last_used: Instant::now(),
             recount_since: Instant::now(),
@@ -162,6 +162,11 @@ impl<'a> Topics<'a> {
     /// The partition counts that were learned or have changed since the last call.
     pub fn take_counts(&mut self) -> Vec<(String, i32)> {
         std::mem::take(&mut self.new_counts)
+    }
+
+    /// How many the topics seen so far have.
+    pub fn partitions(&self) -> usize {
+        self.known.values().filter_map(|(topic, _)| topic.as_ref().ok()).map(|topic| topic.partitions).sum()
     }
 
     /// Whether the producer's batches fit every topic seen so far.

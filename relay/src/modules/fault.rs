@@ -1,6 +1,6 @@
 //! The ways in which a call of a module goes wrong.
 
-use crate::cli::printable;
+use crate::terminal::printable;
 
 /// The most characters of a module's text that reach a log line or a dead letter.
 const MAX_TEXT_CHARS: usize = 2000;

@@ -21,6 +21,7 @@ pub use chain::Chain;
 pub use limits::Limits;
 pub use lookups::Lookups;
 
+use crate::core::failure::Failure;
 use crate::record::Record;
 
 #[derive(Debug)]
@@ -33,12 +34,4 @@ pub enum Outcome<'a> {
     Failed(Failure),
     /// A module cannot load or a lookup cannot run, for this reason. The event is not to blame.
     Wait(String),
-}
-
-#[derive(Clone, Debug)]
-pub struct Failure {
-    pub error: String,
-    /// Its name and version.
-    pub module: Option<(String, i32)>,
-    pub attempts: i32,
 }

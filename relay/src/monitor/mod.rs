@@ -3,6 +3,7 @@
 //! Requests are answered from the last reading of `outbox.status`, so none waits for PostgreSQL or adds to its load.
 
 mod cause;
+mod health;
 pub mod metrics;
 mod status;
 mod verdict;
@@ -17,10 +18,10 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 pub use self::cause::Cause;
+pub use self::health::{Health, relay_name};
 pub use self::status::{Status, StatusReader};
 use self::verdict::Verdict;
 use crate::database::Database;
-use crate::delivery::Health;
 
 const READ_INTERVAL: Duration = Duration::from_secs(1);
 const TEXT: &str = "text/plain; charset=utf-8";

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::{Cause, Status};
-use crate::cli::printable;
-use crate::delivery::{self, Health};
+use super::{Health, relay_name};
+use crate::terminal::printable;
 
 pub struct Verdict<'a> {
     pub state: &'a str,
@@ -17,7 +17,7 @@ pub struct Verdict<'a> {
 impl<'a> Verdict<'a> {
     pub fn of(reading: &'a Result<Status, String>, relay: Option<&Health>) -> Self {
         let holder = reading.as_ref().ok().and_then(|status| status.text("relay"));
-        let active = relay.map(|_| holder == Some(&delivery::relay_name()));
+        let active = relay.map(|_| holder == Some(&relay_name()));
         let stalled = |cause: Cause, problem| Self { state: "stalled", trouble: Some((cause.name(), problem)), active };
         let status = match reading {
             Ok(status) => status,

@@ -7,8 +7,8 @@ mod kafka;
 use anyhow::{Result, ensure};
 use tokio::runtime::Handle;
 
-use super::printable;
 use crate::delivery::Options;
+use crate::terminal::printable;
 
 #[derive(Default)]
 struct Report {

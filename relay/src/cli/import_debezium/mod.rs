@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use self::config::Config;
 use self::converter::Converter;
 use self::plan::Plan;
-use super::printable;
+use crate::terminal::printable;
 
 #[derive(clap::Args)]
 pub struct Command {

@@ -8,10 +8,10 @@ use tokio_postgres::Transaction;
 
 use super::parse_json;
 use super::project::Source;
-use crate::cli::printable;
 use crate::database::Database;
 use crate::modules::Limits;
 use crate::modules::trial::{LookupsOnDemand, Trial};
+use crate::terminal::printable;
 
 #[derive(clap::Args)]
 pub struct Upload {

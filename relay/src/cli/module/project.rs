@@ -18,7 +18,7 @@ const FILES: [(&str, &str); 13] = [
     (".gitignore", guest_sdk!("template/gitignore")),
     ("events.jsonl", guest_sdk!("template/events.jsonl")),
     ("src/lib.rs", guest_sdk!("template/src/lib.rs")),
-    ("sdk/wit/module.wit", guest_sdk!("wit/module.wit")),
+    ("sdk/rust/wit/module.wit", guest_sdk!("wit/module.wit")),
     ("sdk/macros/Cargo.toml", guest_sdk!("macros/Cargo.toml")),
     ("sdk/macros/src/lib.rs", guest_sdk!("macros/src/lib.rs")),
     ("sdk/rust/Cargo.toml", guest_sdk!("rust/Cargo.toml")),

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 
 use super::project::Source;
 use super::{parse_json, samples};
-use crate::cli::printable;
 use crate::database::Database;
 use crate::modules::trial::{FixedLookups, LookupsOnDemand, Trial};
 use crate::modules::{Limits, Lookups, Outcome};
 use crate::record::Record;
 use crate::routing::Routing;
+use crate::terminal::printable;
 use crate::text_file::read_text;
 
 /// How long the events are run again, since a first call is several times slower than the rest.

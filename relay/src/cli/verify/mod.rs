@@ -14,12 +14,13 @@ use tokio_postgres::types::ToSql;
 use uuid::Uuid;
 
 use self::identity::{Identity, place};
+use super::Unwell;
 use super::selection::{Chosen, Progress, Selection};
-use super::{Unwell, printable};
 use crate::event_row::{EVENT_COLUMNS, event_of};
 use crate::kafka::{Admin, Audit, KafkaOptions, is_compacted};
 use crate::modules::{Chain, Limits, Outcome};
 use crate::routing::Routing;
+use crate::terminal::printable;
 
 const EVENTS_AT_ONCE: i64 = 256;
 const IDS_AT_ONCE: usize = 10_000;

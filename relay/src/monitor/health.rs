@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
-use crate::cli::printable;
 use crate::monitor::Cause;
 use crate::monitor::metrics::METRICS;
+use crate::terminal::printable;
 
 /// A problem that lasts is logged again after this, whatever its wording.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -109,4 +109,9 @@ impl Health {
 /// What follows a semicolon is detail, which may differ each time.
 fn same_cause(old: Option<&str>, new: &str) -> bool {
     old.is_some_and(|old| old.split(';').next() == new.split(';').next())
+}
+
+/// How `outbox.status` names this process.
+pub fn relay_name() -> String {
+    format!("{}:{}", gethostname::gethostname().display(), std::process::id())
 }
