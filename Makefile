@@ -7,6 +7,7 @@
 # make fuzz        fuzzes the batch and cursor parsers for FUZZ_SECONDS each; needs cargo-fuzz
 # make bench       the benchmarks beside Debezium; ARGS=--help lists the options
 # make lint        rustfmt, clippy and shellcheck
+# make package     a .deb of the relay, and one of the extension for each of MAJORS, in target/packages
 # make install     PG_CONFIG=... PREFIX=... [SUDO=sudo]
 
 PG ?= 15
@@ -20,6 +21,7 @@ FUZZ_SECONDS ?= 60
 out := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 cargo_flags := --profile $(PROFILE) $(if $(filter dev,$(PROFILE)),--features outbox-relay/failpoints)
 cargo_extension = scripts/build-extension "$$(scripts/need-postgres $(1))"
+install_extension = scripts/install-extension $(1) "$$("$(2)" --pkglibdir)" "$$("$(2)" --sharedir)"
 files_in = $(shell find $(1) -name target -prune -o -type f -print)
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
@@ -32,7 +34,7 @@ export RUST_TEST_THREADS ?= 4
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .SECONDARY:
-.PHONY: help demo dev shop test test-extension test-sdk test-languages test-full chaos fuzz bench run-bench lint install stack tools
+.PHONY: help demo dev shop test test-extension test-sdk test-languages test-full chaos fuzz bench run-bench lint audit install package run-package test-packages test-cargo-installs stack tools
 
 help:
 	@sed -n '/^$$/q; s/^# //p' Makefile
@@ -64,6 +66,7 @@ test-full: $(addprefix postgres-,$(MAJORS)) target/modules/.languages
 	scripts/build-drivers
 	HARNESS_FULL=1 $(MAKE) test
 	for major in $(filter-out $(PG),$(MAJORS)); do $(MAKE) test PG=$$major || exit; done
+	$(MAKE) test-packages test-cargo-installs audit
 
 chaos: stack
 	@$(out)/outbox-chaos $(ARGS)
@@ -81,29 +84,52 @@ run-bench: stack
 
 lint: tools
 	@bash -c 'source scripts/common.sh; has shellcheck || need_packages shellcheck'
-	shellcheck -x .ci/run guest-sdk/wasm-cargo $(shell find scripts -maxdepth 1 -type f)
+	shellcheck -x .ci/run guest-sdk/wasm-cargo packaging/postinst packaging/prerm $(shell find scripts -maxdepth 1 -type f)
 	cargo fmt --all --check
+	scripts/lint-drivers
 	cargo clippy --all-targets --features outbox-relay/failpoints -- -D warnings
 	$(call cargo_extension,$(PG)) clippy --all-targets -- -D warnings
 	cd guest-sdk && cargo fmt --all --check && cargo clippy --locked --all-targets -- -D warnings
 
 install: tools
 	scripts/build-extension "$(PG_CONFIG)" build --release --locked
-	cargo build --release --locked -p outbox-relay
-	$(SUDO) scripts/install-extension "$$(command -v "$(PG_CONFIG)")" target/release/liboutbox.so
+	cargo build --release --locked --bin outbox
+	$(SUDO) $(call install_extension,target/release/liboutbox.so,$(PG_CONFIG))
 	$(SUDO) scripts/install-relay target/release/outbox "$(PREFIX)"
 	@echo "Installed. Set shared_preload_libraries = 'outbox' and wal_level = logical, then restart PostgreSQL."
+
+package:
+	@$(MAKE) run-package PROFILE=release
+
+run-package: $(foreach major,$(MAJORS),$(out)/outbox-pg$(major).so)
+	cargo build --release --locked --bin outbox
+	scripts/build-package relay $(out)/outbox
+	for major in $(MAJORS); do scripts/build-package $$major $(out)/outbox-pg$$major.so || exit; done
+
+# The main job, from the packages' files and from what cargo installs.
+main_job_from = HARNESS_PROFILE=$(1) HARNESS_PG=$(2) cargo test $(cargo_flags) --all-targets -- main_job::
+
+test-packages: package stack
+	for major in $(MAJORS); do scripts/unpack-packages $$major && $(call main_job_from,package,$$major) || exit; done
+
+test-cargo-installs: stack
+	scripts/test-cargo-installs $(PG)
+	$(call main_job_from,cargo,$(PG))
+
+audit: package
+	scripts/audit
 
 # Everything that the harness starts.
 stack: tools postgres-$(PG) target/modules/.built
 	@scripts/need-jars kafka
+	@scripts/need-jars kafka-4.1
 	cargo build $(cargo_flags) $(if $(filter dev,$(PROFILE)),--all-targets)
 
 tools:
 	@scripts/need-build-tools
 
 postgres-%: $(out)/outbox-pg%.so
-	@scripts/stage-postgres $* $(PROFILE) $<
+	@pg_config=$$(scripts/stage-postgres $* $(PROFILE)) && $(call install_extension,$<,$$pg_config)
 
 # Cargo gives every major's library the same name, so each is kept under its own.
 $(out)/outbox-pg%.so: $(call files_in,extension guest-sdk/wit) Cargo.toml Cargo.lock | tools

@@ -23,6 +23,8 @@ die() {
 
 has() { command -v "$1" >/dev/null; }
 
+version() { sed -n "s/^default_version = '\(.*\)'/\1/p" "$checkout/extension/outbox.control"; }
+
 # apt_get ARGUMENT...
 apt_get() {
     local sudo=()

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::Event;
 
 pub mod bindings {
-    wit_bindgen::generate!({ path: "../wit", pub_export_macro: true, additional_derives: [Clone, PartialEq] });
+    wit_bindgen::generate!({ path: "wit", pub_export_macro: true, additional_derives: [Clone, PartialEq] });
 }
 
 pub use bindings::exports::outbox::module::transformer as wit;
