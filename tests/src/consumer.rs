@@ -1,6 +1,6 @@
 //! Reads topics back, from their start to their end.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -125,6 +125,7 @@ impl Kafka {
         let level = if isolation == Isolation::ReadCommitted { "read_committed" } else { "read_uncommitted" };
         let mut config = self.client_config();
         config.set("group.id", "harness").set("enable.auto.commit", "false").set("isolation.level", level);
+        config.set("auto.offset.reset", "earliest");
         config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").set("fetch.queue.backoff.ms", "10");
         config
     }
@@ -141,27 +142,27 @@ fn retry<T>(what: &str, mut attempt: impl FnMut(Duration) -> Option<T>) -> T {
     }
 }
 
-/// The partitions that hold anything, once `reader` may see all that they hold now.
-fn settled_partitions(reader: &BaseConsumer, prober: &BaseConsumer, topic: &str) -> HashSet<i32> {
+/// The partitions that hold anything and where each starts, once `reader` may see all that they hold now.
+fn settled_partitions(reader: &BaseConsumer, prober: &BaseConsumer, topic: &str) -> HashMap<i32, i64> {
     let count = retry(&format!("the partitions of {topic}"), |timeout| {
         let metadata = prober.fetch_metadata(Some(topic), timeout).ok()?;
         Some(metadata.topics().first()?.partitions().len() as i32).filter(|&count| count > 0)
     });
-    let holds_anything = |&partition: &i32| {
+    let holds_anything = |partition: i32| {
         let what = format!("the end of {topic}/{partition}");
         let (start, end) = retry(&what, |timeout| prober.fetch_watermarks(topic, partition, timeout).ok());
         retry(&format!("the transactions before {what}"), |timeout| {
             reader.fetch_watermarks(topic, partition, timeout).ok().filter(|&(_, stable)| stable >= end)
         });
-        start < end
+        (start < end).then_some((partition, start))
     };
-    (0..count).filter(holds_anything).collect()
+    (0..count).filter_map(holds_anything).collect()
 }
 
-fn read_to_end(reader: &BaseConsumer, topic: &str, mut unfinished: HashSet<i32>, mut visit: impl FnMut(Record)) {
+fn read_to_end(reader: &BaseConsumer, topic: &str, mut unfinished: HashMap<i32, i64>, mut visit: impl FnMut(Record)) {
     let mut assignment = TopicPartitionList::new();
-    for &partition in &unfinished {
-        assignment.add_partition_offset(topic, partition, Offset::Beginning).unwrap();
+    for (&partition, &start) in &unfinished {
+        assignment.add_partition_offset(topic, partition, Offset::Offset(start)).unwrap();
     }
     reader.assign(&assignment).unwrap();
     let mut progress = Instant::now();

@@ -57,3 +57,7 @@ pub fn module(name: &str) -> PathBuf {
 pub fn driver(language: &str) -> PathBuf {
     made(&format!("drivers/{language}"), "scripts/build-drivers")
 }
+
+pub fn in_checkout(path: &str) -> PathBuf {
+    PathBuf::from(concat!(env!("CARGO_MANIFEST_DIR"), "/..")).join(path)
+}

@@ -16,13 +16,22 @@ use tokio::sync::OnceCell;
 use crate::process::isolated;
 use crate::{PATIENCE, Port, Process, Proxy, environment, eventually, janitor, run, scratch_dir};
 
+const NEWEST: &str = "kafka";
+/// For brokers that may be killed. The newest drops a transaction's markers for a partition that has no leader
+/// (KAFKA-20734), and no client can mend that.
+const STURDY: &str = "kafka-4.1";
+
 /// Trades peak speed for a quick start.
 const QUICK_JVM: &[&str] = &["-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
 
 /// A `java` command with Kafka's jars on its class path, which logs at `level` to its output.
 pub fn java(program: impl AsRef<OsStr>, level: &str) -> Command {
+    java_with(NEWEST, program, level)
+}
+
+fn java_with(jars: &str, program: impl AsRef<OsStr>, level: &str) -> Command {
     let mut command = isolated(program);
-    command.arg("-cp").arg(environment::jars("kafka").join("*"));
+    command.arg("-cp").arg(environment::jars(jars).join("*"));
     // Its compression libraries unpack themselves there, and a killed JVM leaves them behind.
     command.arg(format!("-Djava.io.tmpdir={}", janitor::folder().display()));
     command.args(["-XX:-UsePerfData", &format!("-Dlog4j2.level={level}")]);
@@ -40,9 +49,15 @@ pub struct KafkaOptions {
     /// More entries for `listeners`, and for `listener.security.protocol.map`.
     listeners: (String, String),
     jvm: &'static [&'static str],
+    jars: &'static str,
 }
 
 impl KafkaOptions {
+    /// Only for a cluster that no test kills.
+    pub fn newest(self) -> Self {
+        Self { jars: NEWEST, ..self }
+    }
+
     /// With three, topics have three replicas and outlast one broker.
     pub fn brokers(self, brokers: usize) -> Self {
         Self { brokers, ..self }
@@ -98,13 +113,13 @@ impl KafkaOptions {
                 ("log.cleaner.dedupe.buffer.size", "8388608"),
             ]);
             fs::write(broker.config(), defaults + &self.settings).unwrap();
-            let mut format = java("java", "WARN");
+            let mut format = java_with(self.jars, "java", "WARN");
             format.args(QUICK_JVM).args(["kafka.tools.StorageTool", "format", "--cluster-id", &cluster_id, "-c"]);
             format.arg(broker.config());
             run(format).await.success();
         }
 
-        let kafka = Kafka { brokers: brokers.into(), jvm: self.jvm, shared: false };
+        let kafka = Kafka { brokers: brokers.into(), jvm: self.jvm, jars: self.jars, shared: false };
         (0..self.brokers).for_each(|id| kafka.spawn(id));
         for id in 0..self.brokers {
             kafka.wait_until_ready(id).await;
@@ -138,6 +153,7 @@ impl Broker {
 pub struct Kafka {
     brokers: Arc<[Broker]>,
     jvm: &'static [&'static str],
+    jars: &'static str,
     shared: bool,
 }
 
@@ -145,12 +161,18 @@ impl Kafka {
     /// The one broker that all tests of a run share.
     pub async fn shared() -> Self {
         static SHARED: OnceCell<Kafka> = OnceCell::const_new();
-        Self { shared: true, ..SHARED.get_or_init(|| Self::private().start()).await.clone() }
+        Self { shared: true, ..SHARED.get_or_init(|| Self::private().newest().start()).await.clone() }
     }
 
     /// A cluster of the test's own: `Kafka::private().brokers(3).start().await`.
     pub fn private() -> KafkaOptions {
-        KafkaOptions { brokers: 1, settings: String::new(), listeners: Default::default(), jvm: QUICK_JVM }
+        KafkaOptions {
+            brokers: 1,
+            settings: String::new(),
+            listeners: Default::default(),
+            jvm: QUICK_JVM,
+            jars: STURDY,
+        }
     }
 
     pub fn is_shared(&self) -> bool {
@@ -190,7 +212,7 @@ impl Kafka {
 
     fn spawn(&self, id: usize) {
         let broker = &self.brokers[id];
-        let mut command = java("java", "WARN");
+        let mut command = java_with(self.jars, "java", "WARN");
         command.args(self.jvm).arg("kafka.Kafka").arg(broker.config());
         let process = Process::spawn(&format!("broker {id}"), &mut command, &broker.dir.path().join("log"), "KILL");
         *broker.process.lock().unwrap() = Some(process.into());
@@ -231,10 +253,20 @@ impl Kafka {
     }
 
     pub async fn create_topic(&self, name: &str, partitions: i32, settings: &[(&str, &str)]) {
-        let topic =
-            NewTopic { config: settings.to_vec(), ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1)) };
-        self.admin().create_topics([&topic], &admin_options()).await.unwrap().remove(0).expect("create the topic");
-        eventually("the topic is there", async || self.topics().await.iter().any(|topic| topic == name)).await;
+        self.create_topics(&[name], partitions, settings).await;
+    }
+
+    pub async fn create_topics(&self, names: &[&str], partitions: i32, settings: &[(&str, &str)]) {
+        let topic = |name| NewTopic {
+            config: settings.to_vec(),
+            ..NewTopic::new(name, partitions, TopicReplication::Fixed(-1))
+        };
+        let topics: Vec<_> = names.iter().copied().map(topic).collect();
+        for result in self.admin().create_topics(&topics, &admin_options()).await.unwrap() {
+            result.expect("create the topic");
+        }
+        let all_there = |there: Vec<String>| names.iter().all(|name| there.iter().any(|topic| topic == name));
+        eventually("the topics are there", async || all_there(self.topics().await)).await;
     }
 
     /// Makes `max.message.bytes` the topic's only setting.
@@ -245,7 +277,13 @@ impl Kafka {
     }
 
     pub async fn delete_topic(&self, name: &str) {
-        self.admin().delete_topics(&[name], &admin_options()).await.unwrap().remove(0).expect("delete the topic");
+        self.delete_topics(&[name]).await;
+    }
+
+    pub async fn delete_topics(&self, names: &[&str]) {
+        for result in self.admin().delete_topics(names, &admin_options()).await.unwrap() {
+            result.expect("delete the topic");
+        }
     }
 
     /// The output of one of Kafka's tools: `run_tool("org.apache.kafka.tools.TopicCommand", &["--list"])`.

@@ -25,7 +25,7 @@ async fn main() -> ExitCode {
     };
 
     step("Starting PostgreSQL and Kafka");
-    let (postgres, kafka) = tokio::join!(Postgres::start(), Kafka::private().start());
+    let (postgres, kafka) = tokio::join!(Postgres::start(), Kafka::private().newest().start());
     let stack = Stack::on(postgres, kafka).await;
     println!("PostgreSQL {} is at {}, Kafka at {}", stack.postgres.major, stack.postgres.port, stack.kafka.address());
 

@@ -136,7 +136,7 @@ async fn a_record_that_kafka_would_refuse_costs_only_its_own_aggregate() {
     assert_eq!(stack.kafka.read(&stack.topic("x_y")).await[0].value.as_deref(), Some(&b"\0\xff"[..]));
 }
 
-const PAUSED: &str = "SELECT state = 'stalled' AND problem LIKE 'paused because%no good%' FROM outbox.status";
+const PAUSED: &str = "SELECT state = 'stalled' AND problem LIKE 'paused because%version 1 failed%' FROM outbox.status";
 
 #[tokio::test]
 async fn a_broken_module_pauses_the_relay_until_it_is_replaced() {
@@ -148,6 +148,9 @@ async fn a_broken_module_pauses_the_relay_until_it_is_replaced() {
         relay.kill().await;
         let relay = stack.relay().spawn();
         relay.wait_for_log("paused because").await;
+        // A module's own words may quote a payload.
+        assert!(!(relay.log() + &stack.db.text("TABLE outbox.status").await).contains("no good"));
+        assert!(stack.db.holds("SELECT bool_or(error LIKE '%no good%') FROM outbox.dead_letters").await);
         assert!(stack.db.holds("SELECT dead_letters <= 20 AND pending_events >= 4500 FROM outbox.status").await);
 
         stack.db.run(MENDED).await;

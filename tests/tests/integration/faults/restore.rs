@@ -166,6 +166,10 @@ async fn a_dump_taken_under_load_loses_nothing_that_it_has() {
 
 async fn upgrade(from: u32, to: u32) {
     let mut stack = source(Postgres::options().major(from)).await;
+    if from != to {
+        // 15.20 marks the columns that any view uses with an option that 18.6 does not know yet.
+        stack.db.run("UPDATE pg_attribute SET attoptions = NULL WHERE attoptions::text ~ '^{pg_attver=\\d+}$'").await;
+    }
     // The workers must keep out of the servers that pg_upgrade starts, by themselves.
     stack.postgres.configure("outbox.workers", "on");
     stack.postgres.stop().await;

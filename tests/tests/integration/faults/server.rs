@@ -113,8 +113,8 @@ async fn the_library_is_reinstalled_while_it_is_loaded() {
     for contents in [[&original[..], b"another build"].concat(), original] {
         let build = scratch.path().join("outbox.so");
         fs::write(&build, contents).unwrap();
-        let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install-extension"));
-        install.arg(environment::postgres_bin(stack.postgres.major).join("pg_config")).arg(build);
+        let mut install = Command::new(environment::in_checkout("scripts/install-extension"));
+        install.arg(build).arg(folder.trim()).arg(stack.postgres.run_tool("pg_config", &["--sharedir"]).await.trim());
         run(install).await.success();
         assert_ne!(fs::metadata(&library).unwrap().ino(), loaded.metadata().unwrap().ino(), "it was written in place");
         stack.caught_up().await;

@@ -201,10 +201,10 @@ impl Guarded {
 #[tokio::test(flavor = "multi_thread")]
 async fn logins_and_acls() {
     let guarded = Guarded::start().await;
+    guarded.each_wrong_credential_ends_the_relay().await;
     guarded.each_missing_acl_is_named().await;
     guarded.verify_names_the_acl_that_it_lacks().await;
     guarded.each_login_delivers().await;
-    guarded.each_wrong_credential_ends_the_relay().await;
 
     let mut numbers: Vec<_> =
         guarded.stack.delivered().await.iter().map(|record| record.json().as_u64().unwrap()).collect();

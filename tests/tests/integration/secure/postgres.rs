@@ -67,7 +67,8 @@ async fn what_connects_in_psql_connects_here_and_nothing_else_does() {
     ];
 
     // The last is the complaint, if there is one.
-    let cases: &[(String, &[(&str, &str)], &str)] = &[
+    type Variables<'a> = &'a [(&'a str, &'a str)];
+    let cases: &[(String, Variables, &str)] = &[
         (scram.clone(), &[], ""),
         (format!("{scram}?sslmode=allow"), &[], ""),
         (format!("{scram}?ssl=true&channel_binding=require&keepalives_count=3&client_encoding=UTF8"), &[], ""),
@@ -101,7 +102,7 @@ async fn what_connects_in_psql_connects_here_and_nothing_else_does() {
         (format!("{scram}?sslmode=verify-ca&sslrootcert=ca.crt&sslcrl=revoked.crl"), &[], "certificate revoked"),
         (format!("{misnamed} sslmode=verify-full"), &password, "hostname mismatch"),
         (certified.clone(), &[], "requires a valid client certificate"),
-        (format!("{certified} sslcert=stranger.crt sslkey=stranger.key"), &[], "unknown ca"),
+        (format!("{certified} sslcert=stranger.crt sslkey=stranger.key"), &[], "refusing the client certificate"),
         (format!("{certified} sslcert=client.crt sslkey=stranger.key"), &[], "cannot use sslkey"),
         (format!("{certified} sslcert=client.crt sslkey=locked.key sslpassword=wrong"), &[], "cannot use sslkey"),
         (format!("{scram}?target_session_attrs=standby"), &[], "not a standby"),
