@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::events::{Events, Format};
+use crate::features::{self, Feature};
 use crate::metric::Metric::{self, *};
 use crate::plan::{Module, Plan, System, Workload};
 use Target::{Above, Below, Times};
@@ -86,7 +87,8 @@ fn with_modules(modules: &[Module]) -> Plan {
 
 pub fn all() -> Vec<Case> {
     let group = |group, cases: Vec<Case>| cases.into_iter().map(move |case| Case { group, ..case });
-    group("headline", headline()).chain(group("table", table())).chain(group("wide", wide())).collect()
+    let groups = [("headline", headline()), ("table", table()), ("wide", wide()), ("features", features())];
+    groups.into_iter().flat_map(|(name, cases)| group(name, cases)).collect()
 }
 
 fn headline() -> Vec<Case> {
@@ -132,7 +134,7 @@ fn table() -> Vec<Case> {
     };
     let claims = |name, title, random_ids| {
         let plan = Plan { workload: Workload::Claims { random_ids }, warm_up: 20_000_000, count: 200_000, ..backlog() };
-        case(name, title, plan).against("an empty table", |plan| Plan { warm_up: 0, ..plan }).aim(Claim, Times(2.0))
+        case(name, title, plan).against("an empty table", |plan| Plan { warm_up: 0, ..plan }).aim(Step, Times(2.0))
     };
     vec![
         case(
@@ -228,5 +230,20 @@ fn wide() -> Vec<Case> {
             .against("a tenth", |plan| Plan { warm_up: plan.warm_up / 10, ..plan })
             .aim(Cpu, Times(1.2))
             .show(&[Delivered]),
+    ]
+}
+
+fn features() -> Vec<Case> {
+    let timed = |name, title, setup, feature, count| {
+        case(name, title, Plan { workload: Workload::Feature(feature), setup, count, ..backlog() }).show(&[Step])
+    };
+    vec![
+        timed("capture", "A row inserted into a captured table", features::CAPTURE_SETUP, features::CAPTURE, 100_000),
+        timed("adopt", "A row inserted into an adopted table", features::ADOPT_SETUP, features::ADOPT, 100_000),
+        timed("saga", "A saga of two steps, in three transactions", features::SAGA_SETUP, features::SAGA, 10_000),
+        timed("status", "Reading outbox.status", "", features::STATUS, 1000),
+        timed("trace", "trace() before any partition is indexed", "", features::TRACE, 20),
+        timed("verify", "An event under outbox verify", "", Feature::Verify, 0),
+        timed("replay", "An event queued by outbox replay", "", Feature::Replay, 0),
     ]
 }

@@ -32,5 +32,5 @@ pub async fn run(plan: &Plan, random_ids: bool) -> Sample {
     .await;
     let seconds = began.elapsed().as_secs_f64();
     assert_eq!(db.one::<i64>("SELECT count(*) FROM outbox.claims").await.cast_unsigned(), stored + count);
-    Sample::from([(Metric::Claim, seconds * 1e6 / count as f64)])
+    Sample::from([(Metric::Step, seconds * 1e6 / count as f64)])
 }

@@ -73,28 +73,48 @@ impl Events {
 
     /// Text, or bytea if binary. The JSON is spelled as jsonb prints it, and about a quarter is random hex digits.
     pub fn payload(&self) -> String {
-        let noise = |bytes: usize| format!("substring(noise() FROM (1 + n * 7919 % 2000003)::int FOR {bytes})");
-        let start = format!(r#"'{{"n": ' || ({NUMBER_BASE} + n)"#);
+        format!("{} || {}", self.head(), self.tail(&format!("(n % {})", self.tails())))
+    }
+
+    /// The start of a payload, which has its number.
+    pub fn head(&self) -> String {
+        self.typed(format!(r#"'{{"n": ' || ({NUMBER_BASE} + n)"#))
+    }
+
+    /// How many different tails there are: few enough for a writer to make them beforehand, and too many for any
+    /// compressor to see one twice.
+    pub fn tails(&self) -> usize {
+        (16_000_000 / self.bytes).min(10_240)
+    }
+
+    /// The rest of a payload. With the usual aggregates each has its own, so a module that routes by the total keeps
+    /// an aggregate in one topic.
+    pub fn tail(&self, index: &str) -> String {
+        let noise = |bytes: usize| format!("substring(noise() FROM (1 + {index} * 7919 % 2000003)::int FOR {bytes})");
         if self.format == Format::Random {
-            return format!("convert_to({start} || ',', 'UTF8') || {}", noise(self.bytes - 17));
+            return format!("',' || {}", noise(self.bytes - 17));
         }
         let room = self.bytes - r#"{"n": 1000000000, "ref": "", "total": 10000}"#.len();
         let random = self.bytes / 8;
         let (random, rest) = match room.checked_sub(2 * random + r#", "details": "", "customer_id": 10000"#.len()) {
             Some(length) => {
                 let details: String = PROSE.chars().cycle().take(length).collect();
-                (random, format!(r#"', "details": "{details}", "customer_id": ' || (10000 + n % 10000) || '}}'"#))
+                (random, format!(r#"', "details": "{details}", "customer_id": ' || (10000 + {index} % 10000) || '}}'"#))
             }
             None => (room / 2, "'}'".to_owned()),
         };
-        let (hex, total) = (format!("encode({}, 'hex')", noise(random)), self.total());
-        let json = format!(r#"{start} || ', "ref": "' || {hex} || '", "total": ' || {total} || {rest}"#);
-        if self.is_binary() { format!("convert_to({json}, 'UTF8')") } else { json }
+        let (hex, total) = (format!("encode({}, 'hex')", noise(random)), format!("(10000 + {index} * 7919 % 45000)"));
+        self.typed(format!(r#"', "ref": "' || {hex} || '", "total": ' || {total} || {rest}"#))
     }
 
-    /// Fixed for an aggregate, so that a module which routes by it keeps the aggregate in one topic.
-    fn total(&self) -> String {
-        format!("(10000 + n % {} * 7919 % 45000)", self.aggregates)
+    /// What the SQL should come to, given the tails.
+    pub fn key_and_payload(&self, n: u64, tails: &[Vec<u8>]) -> (String, Vec<u8>) {
+        let head = format!(r#"{{"n": {}"#, NUMBER_BASE + n);
+        (format!("order-{}", n % self.aggregates), [head.as_bytes(), &tails[n as usize % tails.len()]].concat())
+    }
+
+    fn typed(&self, text: String) -> String {
+        if self.is_binary() { format!("convert_to({text}, 'UTF8')") } else { text }
     }
 }
 

@@ -5,6 +5,7 @@ mod chart;
 mod claims;
 mod debezium;
 mod events;
+mod features;
 mod meter;
 mod metric;
 mod plan;
@@ -23,13 +24,13 @@ use clap::{CommandFactory, Parser};
 use outbox_tests::Kafka;
 
 use crate::cases::Case;
-use crate::plan::System;
+use crate::plan::{Plan, System};
 use crate::report::Report;
 
 /// Run with: make bench ARGS='...'
 #[derive(Parser)]
 struct Options {
-    /// Cases, groups (headline, table, wide) or "all"
+    /// Cases, groups (headline, table, wide, features) or "all"
     #[arg(default_value = "headline")]
     cases: Vec<String>,
     /// Lists the cases
@@ -69,12 +70,18 @@ async fn main() {
 
     eprintln!("==> Starting Kafka");
     let kafka = Kafka::private()
+        .newest()
         .jvm(&["-Xms1g", "-Xmx1g", "-XX:+UseParallelGC"])
         .set("log.message.timestamp.type", "LogAppendTime")
         .set("log.segment.delete.delay.ms", "0")
         .set("log.initial.task.delay.ms", "0")
         .start()
         .await;
+
+    eprintln!("==> Warming the broker up");
+    for plan in Plan::broker_warm_up() {
+        workloads::run(&plan.scaled(options.scale.min(1.0)), &kafka).await;
+    }
 
     let mut report = Report::new(options.scale, options.runs);
     for case in cases {

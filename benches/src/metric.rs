@@ -23,7 +23,7 @@ pub enum Metric {
     IdleCpu,
     IdleWal,
     StartUp,
-    Claim,
+    Step,
 }
 
 pub type Sample = BTreeMap<Metric, f64>;
@@ -45,7 +45,7 @@ impl Metric {
             Self::IdleCpu => ("CPU", "% of a core"),
             Self::IdleWal => ("WAL", "MB a minute"),
             Self::StartUp => ("time", "ms"),
-            Self::Claim => ("a claim", "µs"),
+            Self::Step => ("each", "µs"),
         }
     }
 

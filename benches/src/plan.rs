@@ -1,6 +1,7 @@
 //! One side of a case: who delivers which events, and how they are written.
 
 use crate::events::Events;
+use crate::features::Feature;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum System {
@@ -24,6 +25,7 @@ pub enum Workload {
     Orders,
     Idle,
     StartUp,
+    Feature(Feature),
     /// A consumer claims new ids, with as many stored as `warm_up` says.
     Claims {
         random_ids: bool,
@@ -75,7 +77,7 @@ impl Default for Plan {
             events: Events::default(),
             warm_up: 600_000,
             count: 1_000_000,
-            seconds: 30.0,
+            seconds: 10.0,
             writers: 1,
             per_transaction: 100,
             usual_table: false,
@@ -90,6 +92,12 @@ impl Default for Plan {
 }
 
 impl Plan {
+    /// A new broker spends most of a core on compiling itself, which would count against whoever runs first.
+    pub fn broker_warm_up() -> [Self; 2] {
+        let paced = Self { workload: Workload::Paced(1500.0), writers: 4, per_transaction: 1, ..Self::default() };
+        [Self::default(), Self { warm_up: 0, seconds: 30.0, ..paced }]
+    }
+
     pub fn scaled(&self, scale: f64) -> Self {
         let [warm_up, count, held] = [self.warm_up, self.count, self.held].map(|n| (n as f64 * scale).ceil() as u64);
         Self { warm_up, count, held, seconds: (self.seconds * scale).max(2.0), ..self.clone() }

@@ -30,29 +30,16 @@ pub async fn check(rig: &Rig, first_measured: u64) -> Stored {
     stored
 }
 
-/// PostgreSQL works the events out again from their numbers, apart from anything that stored them.
+/// Works the events out again from their numbers, apart from anything that stored them.
 async fn committed(rig: &Rig, rewritten: bool) -> Checker<u64> {
-    const CHUNK: u64 = 100_000;
-    let (events, written) = (&rig.plan.events, rig.writers.written);
-    let payload = match (rewritten, events.is_binary()) {
-        (true, _) => "''".to_owned(),
-        (_, true) => events.payload(),
-        (_, false) => format!("convert_to({}, 'UTF8')", events.payload()),
-    };
-    let session = rig.stack.db.connect().await;
-    session.run("SET jit = off").await;
+    let events = &rig.plan.events;
+    let tail = if events.is_binary() { events.tail("i") } else { format!("convert_to({}, 'UTF8')", events.tail("i")) };
+    let tails: Vec<Vec<u8>> =
+        rig.stack.db.column(&format!("SELECT {tail} FROM generate_series(0, {} - 1) i", events.tails())).await;
     let mut checker = Checker::default();
-    for first in (0..written).step_by(CHUNK as usize) {
-        let sql = format!(
-            r"SELECT n, key, ('x' || left(md5(convert_to(key, 'UTF8') || '\x0a' || ({payload}) || '\x0a'), 16))::bit(64)::bigint
-              FROM generate_series({first}::bigint, {}) n, LATERAL (SELECT {}) AS aggregate (key)",
-            written.min(first + CHUNK) - 1,
-            events.aggregate_id(),
-        );
-        for row in session.rows(&sql).await {
-            let [n, digest] = [0, 2].map(|column| row.get::<_, i64>(column).cast_unsigned());
-            checker.committed(n, row.get(1), digest);
-        }
+    for n in 0..rig.writers.written {
+        let (key, payload) = events.key_and_payload(n, &tails);
+        checker.committed(n, &key, digest(&[key.as_bytes(), if rewritten { b"" } else { &payload }]));
     }
     checker
 }

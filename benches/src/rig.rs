@@ -31,9 +31,7 @@ impl Rig {
     pub async fn start(plan: &Plan, kafka: &Kafka) -> Self {
         let stack = stack(plan, kafka).await;
         let topics = plan.events.aggregate_types().iter().map(|name| stack.topic(name)).collect::<Vec<_>>();
-        for topic in &topics {
-            kafka.create_topic(topic, partitions(plan), &[]).await;
-        }
+        kafka.create_topics(&topics.iter().map(String::as_str).collect::<Vec<_>>(), partitions(plan), &[]).await;
         kafka.create_topic(&stack.topic(MARKER), 1, &[]).await;
         let proxy = if plan.broker_round_trip_ms > 0 { kafka.proxies().await.pop() } else { None };
         if let Some(proxy) = &proxy {
@@ -155,9 +153,8 @@ impl Rig {
         let kafka = self.stack.kafka.clone();
         drop(self);
         let topics = async || kafka.topics().await.into_iter().filter(|name| !name.starts_with("__"));
-        for topic in topics().await {
-            kafka.delete_topic(&topic).await;
-        }
+        let names: Vec<String> = topics().await.collect();
+        kafka.delete_topics(&names.iter().map(String::as_str).collect::<Vec<_>>()).await;
         eventually("the topics are gone", async || topics().await.next().is_none()).await;
     }
 }

@@ -10,10 +10,12 @@ use crate::metric::{Metric, Sample, percentile};
 use crate::plan::{Plan, System, Workload};
 use crate::rig::{Rig, partitions};
 use crate::tap::{Tap, now};
-use crate::{claims, readback};
+use crate::{claims, features, readback};
 
 /// Time for the clean-up that follows delivery to write its WAL.
 const AFTERMATH: Duration = Duration::from_secs(2);
+const WARM_UP_RATE: f64 = 1500.0;
+const WARM_UP_SECONDS: f64 = 5.0;
 
 pub async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
     if let Workload::Claims { random_ids } = plan.workload {
@@ -26,6 +28,7 @@ pub async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
         Workload::Orders => orders(&mut rig).await,
         Workload::Idle => idle(&rig).await,
         Workload::StartUp => start_up(&mut rig).await,
+        Workload::Feature(feature) => features::measure(&rig, feature).await,
         Workload::Claims { .. } => unreachable!("claims need no rig"),
     };
     sample.insert(Metric::Memory, megabytes(rig.deliverer().pid(), "VmHWM"));
@@ -73,11 +76,15 @@ async fn throughput(rig: &mut Rig) -> Sample {
 }
 
 async fn latency(rig: &mut Rig, rate: f64) -> Sample {
+    // Small batches take other paths through a JVM than a flood does.
+    rig.writers.paced(rate.max(WARM_UP_RATE), WARM_UP_SECONDS).await;
+    rig.writers.mark().await;
+    rig.caught_up().await;
     let first = rig.writers.written;
     let mut tap = Tap::on(&rig.stack.kafka, &rig.stack.topic("Order"), partitions(&rig.plan));
     let footprints = tokio::spawn(peaks(rig.stack.db.clone(), rig.deliverer().pid(), rig.plan.seconds));
     let (meter, began) = (meter(rig), now());
-    let mut delays = rig.writers.paced(rate).await;
+    let mut delays = rig.writers.paced(rate, rig.plan.seconds).await;
     let (count, writing) = (delays.len(), now() - began);
     for _ in 0..count {
         let (n, arrival) = tap.next().await;

@@ -31,14 +31,33 @@ impl Writers {
         if plan.system != System::Outbox {
             writers.db.run(&writers.table()).await;
         }
-        let store = writers.store("PERFORM", &plan.events.aggregate_type(), &plan.events.payload(), "");
+        // Making a whole payload would cost a writer several times what storing it does.
+        let events = &plan.events;
+        let tails = format!("SELECT {} FROM generate_series(0, {} - 1) i", events.tail("i"), events.tails());
+        let element = if events.is_binary() { "bytea" } else { "text" };
+        let from_tails = format!("{} || tails[n % {} + 1]", events.head(), events.tails());
+        writers.define("write_many", &format!("tails {element}[] := array({tails});"), &from_tails).await;
+        writers.define("write", "", &events.payload()).await;
+        writers
+    }
+
+    /// A procedure that writes every `step`th event from `n` on.
+    async fn define(&self, name: &str, declaration: &str, payload: &str) {
+        let (events, column_type) = (&self.plan.events, self.column_type());
+        let (aggregate_id, store) = (events.aggregate_id(), self.store("event_id :=", "key", "body", ""));
         let procedure = format!(
-            "CREATE PROCEDURE write(n bigint, before bigint, step bigint, per_transaction bigint)
+            "CREATE PROCEDURE {name}(n bigint, before bigint, step bigint, per_transaction bigint)
              LANGUAGE plpgsql AS $$
              DECLARE
+                 {declaration}
                  done bigint := 0;
+                 key text;
+                 body {column_type};
+                 event_id text;
              BEGIN
                  WHILE n < before LOOP
+                     key := {aggregate_id};
+                     body := ({payload})::{column_type};
                      {store};
                      n := n + step;
                      done := done + 1;
@@ -46,8 +65,7 @@ impl Writers {
                  END LOOP;
              END $$"
         );
-        writers.db.run(&procedure).await;
-        writers
+        self.db.run(&procedure).await;
     }
 
     fn column_type(&self) -> &'static str {
@@ -74,11 +92,14 @@ impl Writers {
         sql
     }
 
-    /// The statement that stores an event for each `n` of `from`. PL/pgSQL needs `PERFORM` for `select`.
-    fn store(&self, select: &str, aggregate_type: &str, payload: &str, from: &str) -> String {
+    /// The statement that stores an event for each `n` of `from`. `select` takes the result of `emit()`.
+    fn store(&self, select: &str, aggregate_id: &str, payload: &str, from: &str) -> String {
+        self.store_as(&self.plan.events.aggregate_type(), select, aggregate_id, payload, from)
+    }
+
+    fn store_as(&self, aggregate_type: &str, select: &str, aggregate_id: &str, payload: &str, from: &str) -> String {
         let events = &self.plan.events;
-        let values =
-            format!("{aggregate_type}, {}, 'OrderPlaced', ({payload})::{}", events.aggregate_id(), self.column_type());
+        let values = format!("{aggregate_type}, {aggregate_id}, 'OrderPlaced', ({payload})::{}", self.column_type());
         if self.plan.system != System::Outbox {
             return format!("INSERT INTO outboxevent SELECT gen_random_uuid(), {values} {from}");
         }
@@ -102,7 +123,7 @@ impl Writers {
     /// Commits durably, which also flushes all that came before.
     pub async fn mark(&self) {
         let from = "FROM (VALUES (0::bigint)) AS marker (n)";
-        self.db.run(&self.store("SELECT", &format!("'{MARKER}'"), &self.plan.events.payload(), from)).await;
+        self.db.run(&self.store_as(&format!("'{MARKER}'"), "SELECT", "'0'", &self.plan.events.payload(), from)).await;
     }
 
     /// Each writer is one backend that loops in PL/pgSQL.
@@ -111,7 +132,7 @@ impl Writers {
         let mut tasks = JoinSet::new();
         for first in start..start + writers {
             let session = self.hasty_session().await;
-            let call = format!("CALL write({first}, {end}, {writers}, {per_transaction})");
+            let call = format!("CALL write_many({first}, {end}, {writers}, {per_transaction})");
             tasks.spawn(async move { session.run(&call).await });
         }
         tasks.join_all().await;
@@ -126,13 +147,13 @@ impl Writers {
     }
 
     pub async fn bulk(&self) {
-        let store = self.store("PERFORM", &self.plan.events.aggregate_type(), "body", "FROM staged");
+        let store = self.store("PERFORM", &self.plan.events.aggregate_id(), "body", "FROM staged");
         self.hasty_session().await.run(&format!("DO $$ BEGIN {store}; END $$")).await;
     }
 
     /// Sends transactions at Poisson arrivals. Returns, for each event, when its transaction was sent.
-    pub async fn paced(&mut self, rate: f64) -> Vec<f64> {
-        let Plan { writers, per_transaction, seconds, .. } = self.plan;
+    pub async fn paced(&mut self, rate: f64, seconds: f64) -> Vec<f64> {
+        let Plan { writers, per_transaction, .. } = self.plan;
         let stride = writers * per_transaction;
         let rounds = (rate * seconds / stride as f64).ceil() as u64;
         let first = self.take(rounds * stride).start;
@@ -168,7 +189,7 @@ impl Writers {
         );
         self.db.run(&table).await;
         let from = "FROM (SELECT CAST(:id AS bigint) AS n) AS placed";
-        let store = self.store("SELECT", &events.aggregate_type(), &events.payload(), from);
+        let store = self.store("SELECT", &events.aggregate_id(), &events.payload(), from);
         let script = format!(
             "\\set customer random(1, 100000)
              BEGIN;
