@@ -123,3 +123,30 @@ async fn the_library_is_reinstalled_while_it_is_loaded() {
     assert_exactly_once(&stack).await;
     assert!(!stack.postgres.log().contains("terminated by signal"));
 }
+
+/// With the WAL writer all but asleep, only the fetch itself can have flushed the batch.
+#[tokio::test]
+async fn a_batch_that_was_fetched_for_exactly_once_outlives_a_crash() {
+    let mut stack = Stack::with(Postgres::options().set("wal_writer_delay", "10s")).await;
+    status(&stack, "reader = 'decoder'").await;
+    let (session, lease) = (stack.db.connect().await, uuid::Uuid::new_v4());
+    session.run(&format!("SELECT outbox._acquire('{lease}', 'a test')")).await;
+    session.run("SELECT outbox.emit('Order', 1, 'Placed', '{}')").await;
+    let fetched = session.text(&format!("SELECT id FROM outbox._fetch('{lease}', 0, 1000, 10000, true)")).await;
+    stack.postgres.crash().await;
+    stack.db.wait_for("SELECT count(*) = 1 FROM outbox._batches").await;
+    assert_eq!(stack.db.text("SELECT id FROM outbox._batches").await, fetched);
+}
+
+#[tokio::test]
+async fn at_least_once_delivery_loses_nothing_with_the_batches_that_a_crash_takes() {
+    let mut stack = Stack::with(Postgres::options().set("wal_writer_delay", "10s")).await;
+    let (_relay, writers) = (stack.relay().args(AT_LEAST_ONCE).spawn(), writers(&stack).await);
+    for _ in 0..scale(2, 6) {
+        decodes_again(&stack).await;
+        stack.postgres.crash().await;
+    }
+    writers.stop().await;
+    assert_at_least_once(&stack).await;
+    status(&stack, "notice IS NULL").await;
+}
