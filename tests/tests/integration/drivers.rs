@@ -1,7 +1,6 @@
 //! The recipes of docs/drivers.md. Each places order 42 and emits its event.
 
 use std::ffi::OsStr;
-use std::path::Path;
 use std::process::Command;
 
 use outbox_tests::{Database, Port, Postgres, Process, Stack, environment, run, scratch_dir};
@@ -163,7 +162,7 @@ async fn emit_works_through_pgbouncer_and_the_relay_asks_for_a_direct_connection
 
 #[test]
 fn the_manual_shows_the_recipes_that_run() {
-    let tests = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let tests = environment::in_checkout("tests");
     let read = |path: &str| std::fs::read_to_string(tests.join(path)).unwrap();
     let squeezed = |text: &str| text.split_whitespace().collect::<String>();
     let files = ["java/Jdbc.java", "java/Hibernate.java", "python/recipe.py", "node/recipe.js", "go/recipe.go"];

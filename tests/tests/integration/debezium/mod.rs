@@ -4,14 +4,15 @@ mod cutover;
 mod differential;
 mod import;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
+use outbox_tests::environment::in_checkout;
 use outbox_tests::{Connect, Port, Relay, Stack, outbox, run, scratch_dir};
 use serde_json::Value;
 use tempfile::TempDir;
 
 fn fixture(name: &str, file: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/debezium").join(name).join(file)
+    in_checkout("tests/fixtures/debezium").join(name).join(file)
 }
 
 /// What `outbox import-debezium` printed.

@@ -1,16 +1,12 @@
 //! The files in monitoring/, against a real Prometheus.
 
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use outbox_tests::environment::in_checkout;
 use outbox_tests::{Endpoint, Process, Stack, environment, eventually, run, scratch_dir};
 use serde_json::{Value, json};
 
 use super::user_with;
-
-fn in_checkout(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
-}
 
 async fn promtool(arguments: &[&str]) -> String {
     let mut command = Command::new(environment::prometheus_bin().join("promtool"));
