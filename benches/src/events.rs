@@ -67,6 +67,11 @@ impl Events {
         format!("'order-' || n % {}", self.aggregates)
     }
 
+    /// The type and the id, as two arguments.
+    pub fn aggregate(&self) -> String {
+        format!("{}, {}", self.aggregate_type(), self.aggregate_id())
+    }
+
     pub fn headers(&self) -> impl Iterator<Item = (String, String)> {
         (0..self.headers).map(|n| (format!("header_{n}"), format!("the-value-of-header-{n}")))
     }

@@ -21,11 +21,11 @@ use std::path::PathBuf;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use outbox_tests::Kafka;
 
 use crate::cases::Case;
-use crate::plan::{Plan, System};
+use crate::plan::System;
 use crate::report::Report;
+use crate::workloads::Shared;
 
 /// Run with: make bench ARGS='...'
 #[derive(Parser)]
@@ -68,22 +68,7 @@ async fn main() {
     }
     let cases = choose(&options.cases);
 
-    eprintln!("==> Starting Kafka");
-    let kafka = Kafka::private()
-        .newest()
-        .jvm(&["-Xms1g", "-Xmx1g", "-XX:+UseParallelGC"])
-        .set("log.message.timestamp.type", "LogAppendTime")
-        .set("log.segment.delete.delay.ms", "0")
-        .set("log.initial.task.delay.ms", "0")
-        .start()
-        .await;
-
-    eprintln!("==> Warming the broker up");
-    for plan in Plan::broker_warm_up() {
-        workloads::run(&plan.scaled(options.scale.min(1.0)), &kafka).await;
-    }
-
-    let mut report = Report::new(options.scale, options.runs);
+    let (mut shared, mut report) = (Shared::default(), Report::new(options.scale, options.runs));
     for case in cases {
         let peer = case.peer.as_ref().filter(|peer| !options.no_peers || matches!(peer.system, System::Outbox));
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
@@ -91,7 +76,7 @@ async fn main() {
             for (plan, samples) in [(Some(&case.ours), &mut ours), (peer, &mut theirs)] {
                 let Some(plan) = plan else { continue };
                 eprintln!("==> {}, run {run} of {}: {}", case.name, options.runs, plan.label);
-                samples.push(workloads::run(&plan.scaled(options.scale), &kafka).await);
+                samples.push(shared.run(plan, options.scale).await);
             }
         }
         report.add(&case, ours, theirs);

@@ -15,6 +15,9 @@ pub enum Metric {
     Wal,
     P50,
     P99,
+    /// The part of the latency that is the writer's own transaction.
+    CommitP50,
+    CommitP99,
     /// The median of the last tenth of the events less that of the first tenth.
     LagGrowth,
     /// The peak in the second half of the run less the peak in the first.
@@ -39,6 +42,8 @@ impl Metric {
             Self::Wal => ("WAL an event", "B"),
             Self::P50 => ("p50", "ms"),
             Self::P99 => ("p99", "ms"),
+            Self::CommitP50 => ("p50 of the commit alone", "ms"),
+            Self::CommitP99 => ("p99 of the commit alone", "ms"),
             Self::LagGrowth => ("growth of the lag", "ms"),
             Self::MemoryGrowth => ("growth of memory", "MB"),
             Self::DiskGrowth => ("growth of the database", "MB"),

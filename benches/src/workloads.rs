@@ -5,22 +5,58 @@ use std::time::Duration;
 use outbox_tests::{Database, Kafka};
 use tokio::time::sleep;
 
+use crate::claims::{self, Inbox};
 use crate::meter::{Meter, megabytes};
 use crate::metric::{Metric, Sample, percentile};
 use crate::plan::{Plan, System, Workload};
 use crate::rig::{Rig, partitions};
 use crate::tap::{Tap, now};
-use crate::{claims, features, readback};
+use crate::{features, readback};
 
 /// Time for the clean-up that follows delivery to write its WAL.
 const AFTERMATH: Duration = Duration::from_secs(2);
 const WARM_UP_RATE: f64 = 1500.0;
 const WARM_UP_SECONDS: f64 = 5.0;
 
-pub async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
-    if let Workload::Claims { random_ids } = plan.workload {
-        return claims::run(plan, random_ids).await;
+/// What runs share. Each part is made when the first run needs it.
+#[derive(Default)]
+pub struct Shared {
+    kafka: Option<Kafka>,
+    inbox: Option<Inbox>,
+}
+
+impl Shared {
+    pub async fn run(&mut self, plan: &Plan, scale: f64) -> Sample {
+        let plan = plan.scaled(scale);
+        if let Workload::Claims { random_ids } = plan.workload {
+            return claims::run(&plan, random_ids, &mut self.inbox).await;
+        }
+        self.inbox = None;
+        let kafka = match &self.kafka {
+            Some(kafka) => kafka,
+            None => self.kafka.insert(warm_broker(scale.min(1.0)).await),
+        };
+        run(&plan, kafka).await
     }
+}
+
+async fn warm_broker(scale: f64) -> Kafka {
+    eprintln!("==> Starting Kafka and warming it up");
+    let kafka = Kafka::private()
+        .newest()
+        .jvm(&["-Xms1g", "-Xmx1g", "-XX:+UseParallelGC"])
+        .set("log.message.timestamp.type", "LogAppendTime")
+        .set("log.segment.delete.delay.ms", "0")
+        .set("log.initial.task.delay.ms", "0")
+        .start()
+        .await;
+    for plan in Plan::broker_warm_up() {
+        run(&plan.scaled(scale), &kafka).await;
+    }
+    kafka
+}
+
+async fn run(plan: &Plan, kafka: &Kafka) -> Sample {
     let mut rig = Rig::start(plan, kafka).await;
     let mut sample = match plan.workload {
         Workload::Backlog | Workload::Bulk | Workload::Live => throughput(&mut rig).await,
@@ -84,7 +120,9 @@ async fn latency(rig: &mut Rig, rate: f64) -> Sample {
     let mut tap = Tap::on(&rig.stack.kafka, &rig.stack.topic("Order"), partitions(&rig.plan));
     let footprints = tokio::spawn(peaks(rig.stack.db.clone(), rig.deliverer().pid(), rig.plan.seconds));
     let (meter, began) = (meter(rig), now());
-    let mut delays = rig.writers.paced(rate, rig.plan.seconds).await;
+    let (mut delays, mut commits): (Vec<f64>, Vec<f64>) = (rig.writers.paced(rate, rig.plan.seconds).await.into_iter())
+        .map(|transaction| (transaction.start, (transaction.end - transaction.start) * 1000.0))
+        .unzip();
     let (count, writing) = (delays.len(), now() - began);
     for _ in 0..count {
         let (n, arrival) = tap.next().await;
@@ -100,6 +138,8 @@ async fn latency(rig: &mut Rig, rate: f64) -> Sample {
     Sample::from([
         (Metric::P50, percentile(&mut delays, 50.0)),
         (Metric::P99, percentile(&mut delays, 99.0)),
+        (Metric::CommitP50, percentile(&mut commits, 50.0)),
+        (Metric::CommitP99, percentile(&mut commits, 99.0)),
         (Metric::Written, count as f64 / writing),
         (Metric::Cpu, cpu * 1e6 / count as f64),
         (Metric::LagGrowth, lag_growth),

@@ -44,7 +44,8 @@ impl Writers {
     /// A procedure that writes every `step`th event from `n` on.
     async fn define(&self, name: &str, declaration: &str, payload: &str) {
         let (events, column_type) = (&self.plan.events, self.column_type());
-        let (aggregate_id, store) = (events.aggregate_id(), self.store("event_id :=", "key", "body", ""));
+        let aggregate_id = events.aggregate_id();
+        let store = self.store("event_id :=", &format!("{}, key", events.aggregate_type()), "body", "");
         let procedure = format!(
             "CREATE PROCEDURE {name}(n bigint, before bigint, step bigint, per_transaction bigint)
              LANGUAGE plpgsql AS $$
@@ -93,13 +94,9 @@ impl Writers {
     }
 
     /// The statement that stores an event for each `n` of `from`. `select` takes the result of `emit()`.
-    fn store(&self, select: &str, aggregate_id: &str, payload: &str, from: &str) -> String {
-        self.store_as(&self.plan.events.aggregate_type(), select, aggregate_id, payload, from)
-    }
-
-    fn store_as(&self, aggregate_type: &str, select: &str, aggregate_id: &str, payload: &str, from: &str) -> String {
+    fn store(&self, select: &str, aggregate: &str, payload: &str, from: &str) -> String {
         let events = &self.plan.events;
-        let values = format!("{aggregate_type}, {aggregate_id}, 'OrderPlaced', ({payload})::{}", self.column_type());
+        let values = format!("{aggregate}, 'OrderPlaced', ({payload})::{}", self.column_type());
         if self.plan.system != System::Outbox {
             return format!("INSERT INTO outboxevent SELECT gen_random_uuid(), {values} {from}");
         }
@@ -123,7 +120,7 @@ impl Writers {
     /// Commits durably, which also flushes all that came before.
     pub async fn mark(&self) {
         let from = "FROM (VALUES (0::bigint)) AS marker (n)";
-        self.db.run(&self.store_as(&format!("'{MARKER}'"), "SELECT", "'0'", &self.plan.events.payload(), from)).await;
+        self.db.run(&self.store("SELECT", &format!("'{MARKER}', '0'"), &self.plan.events.payload(), from)).await;
     }
 
     /// Each writer is one backend that loops in PL/pgSQL.
@@ -147,12 +144,12 @@ impl Writers {
     }
 
     pub async fn bulk(&self) {
-        let store = self.store("PERFORM", &self.plan.events.aggregate_id(), "body", "FROM staged");
+        let store = self.store("PERFORM", &self.plan.events.aggregate(), "body", "FROM staged");
         self.hasty_session().await.run(&format!("DO $$ BEGIN {store}; END $$")).await;
     }
 
-    /// Sends transactions at Poisson arrivals. Returns, for each event, when its transaction was sent.
-    pub async fn paced(&mut self, rate: f64, seconds: f64) -> Vec<f64> {
+    /// Sends transactions at Poisson arrivals. Returns, for each event, when its transaction began and ended.
+    pub async fn paced(&mut self, rate: f64, seconds: f64) -> Vec<Range<f64>> {
         let Plan { writers, per_transaction, .. } = self.plan;
         let stride = writers * per_transaction;
         let rounds = (rate * seconds / stride as f64).ceil() as u64;
@@ -169,15 +166,16 @@ impl Writers {
                     due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() * stride as f64 / rate);
                     sleep_until(due).await;
                     let [from, before] = [round * stride + writer, (round + 1) * stride].map(|n| (first + n) as i64);
-                    sent.push(now());
+                    let began = now();
                     session.execute(&call, &[&from, &before]).await.expect("write");
+                    sent.push(began..now());
                 }
                 (writer, sent)
             });
         }
         let mut sent = tasks.join_all().await;
         sent.sort_by_key(|&(writer, _)| writer);
-        (0..rounds * stride).map(|n| sent[(n % writers) as usize].1[(n / stride) as usize]).collect()
+        (0..rounds * stride).map(|n| sent[(n % writers) as usize].1[(n / stride) as usize].clone()).collect()
     }
 
     /// Has pgbench place orders, and returns its transactions a second.
@@ -189,7 +187,7 @@ impl Writers {
         );
         self.db.run(&table).await;
         let from = "FROM (SELECT CAST(:id AS bigint) AS n) AS placed";
-        let store = self.store("SELECT", &events.aggregate_id(), &events.payload(), from);
+        let store = self.store("SELECT", &events.aggregate(), &events.payload(), from);
         let script = format!(
             "\\set customer random(1, 100000)
              BEGIN;
