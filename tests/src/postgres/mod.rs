@@ -1,5 +1,8 @@
 //! A throw-away PostgreSQL server.
 
+mod copies;
+mod options;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::chown;
@@ -9,75 +12,13 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+pub use self::options::PostgresOptions;
 use crate::process::{isolated, signal};
 use crate::procfs::{children_of, is_root, state};
 use crate::{Database, Port, Process, environment, eventually, run, scratch_dir};
 
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
-
-const SETTINGS: &[(&str, &str)] = &[
-    ("shared_preload_libraries", "outbox"),
-    ("wal_level", "logical"),
-    ("listen_addresses", "127.0.0.1"),
-    ("unix_socket_directories", ""),
-    ("max_prepared_transactions", "100"),
-    ("max_worker_processes", "24"),
-    ("log_line_prefix", "%m [%p] %b: "),
-    ("timezone", "UTC"),
-    ("log_timezone", "UTC"),
-    // Tests crash processes, never the kernel.
-    ("fsync", "off"),
-    // Keeps shared memory in the data directory, where a killed server cannot leak it.
-    ("dynamic_shared_memory_type", "mmap"),
-];
-
-#[derive(Clone)]
-pub struct PostgresOptions {
-    major: u32,
-    encoding: String,
-    settings: Vec<(String, String)>,
-}
-
-impl PostgresOptions {
-    /// A line of postgresql.conf. The value needs no quotes.
-    pub fn set(mut self, name: &str, value: &str) -> Self {
-        self.settings.push((name.to_owned(), value.to_owned()));
-        self
-    }
-
-    pub fn without_preload(self) -> Self {
-        self.set("shared_preload_libraries", "")
-    }
-
-    /// Another major than the one under test; `make test-full` provides them all.
-    pub fn major(self, major: u32) -> Self {
-        Self { major, ..self }
-    }
-
-    pub fn encoding(self, encoding: &str) -> Self {
-        Self { encoding: encoding.to_owned(), ..self }
-    }
-
-    /// A new cluster that is not running yet, as pg_upgrade wants it.
-    pub async fn init(self) -> Postgres {
-        let server = Postgres::empty(self.major);
-        let mut initdb = server.tool("initdb");
-        initdb.args(["--no-sync", "--auth=trust", "--username=postgres", "--locale=C", "--encoding", &self.encoding]);
-        run(initdb).await.success();
-        let own = self.settings.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        for (name, value) in SETTINGS.iter().copied().chain(own) {
-            server.configure(name, value);
-        }
-        server
-    }
-
-    pub async fn start(self) -> Postgres {
-        let mut server = self.init().await;
-        server.start_again().await;
-        server
-    }
-}
 
 /// Trusts every loopback connection. The superuser is `postgres`.
 pub struct Postgres {
@@ -91,10 +32,6 @@ impl Postgres {
     /// With the library preloaded and `wal_level = logical`, but without `CREATE EXTENSION`.
     pub async fn start() -> Self {
         Self::options().start().await
-    }
-
-    pub fn options() -> PostgresOptions {
-        PostgresOptions { major: environment::major(), encoding: "UTF8".to_owned(), settings: Vec::new() }
     }
 
     fn empty(major: u32) -> Self {
@@ -261,43 +198,6 @@ impl Postgres {
         .await;
         signal(pids[0].cast_unsigned(), name);
         pids[0].cast_unsigned()
-    }
-
-    /// A base backup: a server with the same data and settings on a port of its own, not running yet.
-    pub async fn backup(&self) -> Self {
-        self.base_backup(&[]).await
-    }
-
-    /// A running standby that streams from this server, under a name for `synchronous_standby_names`.
-    pub async fn standby(&self, name: &str) -> Self {
-        let mut standby = self.base_backup(&["--write-recovery-conf"]).await;
-        standby.configure("cluster_name", name);
-        standby.start_again().await;
-        let streams = format!("SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = '{name}'");
-        self.db().wait_for(&streams).await;
-        standby
-    }
-
-    /// A [standby](Self::standby) that has every commit so far, and that later ones wait for.
-    pub async fn synchronous_standby(&self, name: &str) -> Self {
-        let standby = self.standby(name).await;
-        self.set("synchronous_standby_names", name).await;
-        let written = self.db().text("SELECT pg_current_wal_flush_lsn()").await;
-        let in_sync = format!("SELECT sync_state = 'sync' AND flush_lsn >= '{written}' FROM pg_stat_replication");
-        self.db().wait_for(&in_sync).await;
-        standby
-    }
-
-    async fn base_backup(&self, arguments: &[&str]) -> Self {
-        let copy = Self::empty(self.major);
-        let mut command = self.tool("pg_basebackup");
-        command.args(["--checkpoint=fast", "--no-sync", "--pgdata"]).arg(copy.data_dir()).args(arguments);
-        run(command).await.success();
-        copy
-    }
-
-    pub async fn promote(&self) {
-        assert!(self.db().one::<bool>("SELECT pg_promote(wait_seconds => 120)").await, "the promotion timed out");
     }
 }
 
