@@ -6,8 +6,9 @@
 use std::time::{Duration, Instant};
 
 const WINDOW: Duration = Duration::from_millis(50);
-/// Events a second. Each further one adds a microsecond of rest.
-const QUIET_RATE: f64 = 2000.0;
+/// Events a second, and the rest that each further one adds.
+const QUIET_RATE: f64 = 1500.0;
+const REST_FOR_EACH: Duration = Duration::from_micros(5);
 const MAX_REST: Duration = Duration::from_millis(25);
 
 pub struct Pace {
@@ -27,7 +28,7 @@ impl Pace {
         let elapsed = now - self.window_start;
         if elapsed >= WINDOW {
             let excess = self.window_events as f64 / elapsed.as_secs_f64() - QUIET_RATE;
-            *self = Self { rest: Duration::from_micros(excess as u64).min(MAX_REST), ..Self::new(now) };
+            *self = Self { rest: (REST_FOR_EACH * excess as u32).min(MAX_REST), ..Self::new(now) };
         }
         if events == 0 { Duration::ZERO } else { self.rest }
     }
@@ -44,5 +45,5 @@ fn only_a_busy_stream_rests_and_never_for_long() {
         });
         rests.last().unwrap().as_micros().div_ceil(1000)
     };
-    assert_eq!([1, 7, 1000, 0, 1].map(&mut rest_at), [0, 5, 25, 0, 0]);
+    assert_eq!([1, 3, 1000, 0, 1].map(&mut rest_at), [0, 8, 25, 0, 0]);
 }
