@@ -77,19 +77,6 @@ RETURN outbox._batch_until((SELECT max(acknowledged) FROM outbox._stream));
 CREATE FUNCTION outbox._uncovered(covered int8multirange) RETURNS int8multirange LANGUAGE sql IMMUTABLE
 RETURN '{[1,)}'::int8multirange - coalesce(covered, '{}');
 
--- For calls that must see all that was committed before they got their locks.
-CREATE FUNCTION outbox._require_read_committed(what text) RETURNS void LANGUAGE plpgsql STABLE
-SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
-        RAISE '% needs the isolation level READ COMMITTED', what USING
-            ERRCODE = 'invalid_transaction_state',
-            DETAIL = 'An older snapshot would hide what other transactions have just stored or erased.',
-            HINT = 'Call it after BEGIN ISOLATION LEVEL READ COMMITTED.';
-    END IF;
-END $$;
-
 CREATE FUNCTION outbox.pause() RETURNS void LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 AS 'UPDATE outbox._stream SET paused = true';
 

@@ -19,16 +19,6 @@ FROM outbox._dead_letters
 UNION ALL
 SELECT aggregate, id, created_at, coalesce(outbox._replay_of(headers), ''), error, 'discarded' FROM outbox._discarded;
 
-CREATE FUNCTION outbox._require_aggregate(aggregate_type text, aggregate_id outbox.anytext) RETURNS void
-LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    IF aggregate_type IS NULL OR aggregate_id IS NULL THEN
-        RAISE 'an aggregate''s type and id must not be NULL' USING
-            ERRCODE = 'null_value_not_allowed', HINT = 'Pass both as they were passed to outbox.emit().';
-    END IF;
-END $$;
-
 CREATE FUNCTION outbox.trace(aggregate_type text, aggregate_id outbox.anytext)
 RETURNS TABLE (
     id text, event_type text, state text, error text, created_at timestamptz, committed_at timestamptz,

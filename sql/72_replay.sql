@@ -61,15 +61,19 @@ CREATE FUNCTION outbox._append_copy(
     schema_version bigint, created_at timestamptz
 ) RETURNS void LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'append_copy_wrapper';
 
+CREATE FUNCTION outbox._illegal_topic(utf8 bytea) RETURNS text LANGUAGE c IMMUTABLE STRICT
+AS 'MODULE_PATHNAME', 'illegal_topic_wrapper';
+
 -- A topic that Kafka refuses would make dead letters, and those would hold up the live events.
 CREATE FUNCTION outbox._check_replay_topic(topic text) RETURNS void LANGUAGE plpgsql IMMUTABLE
 SET search_path = pg_catalog, pg_temp
 AS $$
+DECLARE
+    reason text := outbox._illegal_topic(convert_to(topic, 'UTF8'));
 BEGIN
-    IF topic COLLATE "C" !~ '^(?!__|outbox\.state\.|\.\.?$)[A-Za-z0-9_.-]{1,249}$' THEN
+    IF reason IS NOT NULL THEN
         RAISE 'events cannot be replayed to the topic %', quote_literal(left(topic, 300)) USING
-            ERRCODE = 'invalid_parameter_value',
-            HINT = 'Use 1 to 249 ASCII letters, digits, ".", "_" and "-", and do not begin with "__" or "outbox.state.".';
+            ERRCODE = 'invalid_parameter_value', HINT = format('Choose another: %s.', reason);
     END IF;
 END $$;
 
@@ -121,7 +125,7 @@ COMMENT ON FUNCTION outbox.replay IS 'Sends stored events again, with their ids 
 
 GRANT EXECUTE ON FUNCTION
     outbox.replay, outbox._choose_events, outbox._events_at, outbox._is_replayable, outbox._check_replay_topic,
-    outbox._copy_events
+    outbox._illegal_topic, outbox._copy_events
 TO outbox_admin;
 -- `outbox verify` counts copies, and runs the chain.
 GRANT EXECUTE ON FUNCTION outbox._replay_of TO outbox_admin;

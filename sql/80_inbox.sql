@@ -17,23 +17,6 @@ SELECT pg_extension_config_dump('outbox._claims', '');
 CREATE VIEW outbox.claims AS SELECT consumer, event_id, claimed_at FROM outbox._claims;
 COMMENT ON VIEW outbox.claims IS 'The ids that outbox.claim() remembers. One of over 200 characters ends in a digest.';
 
-CREATE FUNCTION outbox._require_text(argument text, value text, max_bytes integer) RETURNS void
-LANGUAGE plpgsql IMMUTABLE SET search_path = pg_catalog, pg_temp
-AS $$
-BEGIN
-    IF value IS NULL THEN
-        RAISE '% must not be NULL', argument USING
-            ERRCODE = 'null_value_not_allowed', HINT = format('Pass a value for %s.', argument);
-    ELSIF value = '' THEN
-        RAISE '% must not be empty', argument USING
-            ERRCODE = 'invalid_parameter_value', HINT = format('Pass a value for %s.', argument);
-    ELSIF octet_length(value) > max_bytes THEN
-        RAISE '% is too long', argument USING
-            ERRCODE = 'program_limit_exceeded',
-            DETAIL = format('It has %s bytes.', octet_length(value)), HINT = format('Use at most %s.', max_bytes);
-    END IF;
-END $$;
-
 -- An index entry has a size limit and an id has none. A shortened id is longer than any that is kept whole.
 CREATE FUNCTION outbox._claim_key(event_id text) RETURNS text LANGUAGE sql STABLE
 RETURN CASE

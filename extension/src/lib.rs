@@ -12,6 +12,7 @@ mod pace;
 mod pg;
 mod registry;
 mod relay_support;
+mod replay;
 mod settings;
 mod tracing;
 

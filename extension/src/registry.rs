@@ -3,12 +3,13 @@
 //! Everything here starts as zero bytes in shared memory. Only the launcher gives entries out and
 //! takes them back.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64};
 
 use pgrx::pg_sys::Oid;
 
-use crate::pg::{self, Broadcast, Presence};
+use crate::pg::{self, Broadcast, Note, Presence};
 
 const MAX_DATABASES: usize = 1024;
 const EVERY_DATABASE: u32 = u32::MAX;
@@ -44,7 +45,20 @@ pub struct Database {
     pub decoder_problem: Note,
 }
 
+thread_local! {
+    static REGISTRY: Cell<Option<&'static Registry>> = const { Cell::new(None) };
+}
+
 impl Registry {
+    /// `None` unless the library was preloaded.
+    pub fn get() -> Option<&'static Self> {
+        REGISTRY.get()
+    }
+
+    pub fn install(&'static self) {
+        REGISTRY.set(Some(self));
+    }
+
     pub fn database(&self, oid: Oid) -> Option<&Database> {
         self.databases.iter().find(|database| database.oid.load(SeqCst) == oid.to_u32())
     }
@@ -66,7 +80,7 @@ impl Registry {
 
 impl Database {
     pub fn current() -> Option<&'static Self> {
-        pg::registry()?.database(pg::current_database())
+        Registry::get()?.database(pg::current_database())
     }
 
     /// Wakes whichever worker is to find a new commit.
@@ -80,20 +94,5 @@ impl Database {
             restart if restart != 0 && self.decoder.pid().is_some() => pg::wal::inserted().saturating_sub(restart),
             _ => 0,
         }
-    }
-}
-
-/// A message for `outbox.status`. It has no lock: a reader that races a writer sees a garbled one, once.
-pub struct Note([AtomicU8; 256]);
-
-impl Note {
-    pub fn set(&self, text: &str) {
-        let bytes = text.bytes().map(|byte| if byte.is_ascii() { byte } else { b'?' });
-        self.0.iter().zip(bytes.chain([0])).for_each(|(cell, byte)| cell.store(byte, SeqCst));
-    }
-
-    pub fn get(&self) -> Option<String> {
-        let bytes = self.0.iter().map(|cell| cell.load(SeqCst)).take_while(|&byte| byte != 0);
-        Some(bytes.map(char::from).collect::<String>()).filter(|text| !text.is_empty())
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use pgrx::pg_extern;
 
 use crate::pg::{self, wal};
-use crate::registry::Database;
+use crate::registry::{Database, Registry};
 use crate::settings;
 
 fn deadline(milliseconds: i32) -> Instant {
@@ -47,7 +47,7 @@ fn await_standbys(milliseconds: i32, flush_first: bool) -> bool {
 
 #[pg_extern(sql = false)]
 fn workers() -> String {
-    let off = match pg::registry() {
+    let off = match Registry::get() {
         None => Some("the workers do not run; add outbox to shared_preload_libraries and restart PostgreSQL"),
         Some(_) if !settings::WORKERS.get() => Some("outbox.workers is off"),
         Some(_) => None,

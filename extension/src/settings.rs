@@ -77,9 +77,6 @@ pub fn define() {
         1 << 10,
         GucFlags::UNIT_KB,
     );
-    crate::modules::define_settings();
-    crate::consumers::define_settings();
-    crate::tracing::define_settings();
 }
 
 pub fn define_for_workers(

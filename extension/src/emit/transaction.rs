@@ -9,7 +9,7 @@ use pgrx::pg_sys::{Oid, SubTransactionId};
 use super::segment::{self, Segment};
 use crate::layout::{EVENTS, Run, STAMPS};
 use crate::pg::{self, Access, Table, Value};
-use crate::registry::Database;
+use crate::registry::{Database, Registry};
 
 /// These bound the memory and the scan that the table reader needs for one run.
 const MAX_RUN_EVENTS: i64 = 1024;
@@ -162,7 +162,7 @@ pub fn wake_launcher_at_commit(database: Option<Oid>) {
 /// The transaction is visible by now if it committed. Nothing here may fail.
 pub fn ended(committed: bool) {
     let (emitted, request) = (EMITTED.take().segment.is_some(), LAUNCHER_REQUEST.take());
-    let Some(registry) = pg::registry().filter(|_| committed) else { return };
+    let Some(registry) = Registry::get().filter(|_| committed) else { return };
     if let Some(database) = request {
         registry.request_look(database);
     }

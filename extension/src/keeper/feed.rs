@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::stream::Stream;
 use crate::decoder::Decoded;
 use crate::pg::{self, Barrier, Received, Receiver, catalog, query, worker};
-use crate::registry::Database;
+use crate::registry::{Database, Registry};
 use crate::settings;
 
 const QUEUE_BYTES: usize = 4 << 20;
@@ -60,7 +60,7 @@ impl Feed {
     pub fn supervise(&mut self) {
         if !pg::wal::is_logical() {
             self.shared.decoder_problem.set("wal_level is not logical");
-        } else if pg::registry().is_some_and(|registry| registry.starved.load(SeqCst)) {
+        } else if Registry::get().is_some_and(|registry| registry.starved.load(SeqCst)) {
             self.give_up(Some("a keeper needs the decoder's worker slot; raise max_worker_processes"));
         } else if self.link.is_some() {
             if self.shared.retained_wal_bytes() > settings::max_slot_wal_bytes() {

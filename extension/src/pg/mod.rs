@@ -3,12 +3,13 @@
 //! This is the only module with `unsafe`. Three facts hold for all of it. A process has one thread.
 //! pgrx turns an `ERROR` in a C call into a panic, and back at every entry point. And the end of a
 //! transaction releases what was opened in it, so guards do nothing while they unwind.
+//!
+//! `entry` has what PostgreSQL calls, and alone knows the rest of the crate. Nothing imports it.
 #![allow(unsafe_code)]
 
 mod arguments;
 pub mod catalog;
 mod entry;
-mod hooks;
 pub mod lock;
 mod query;
 mod queue;
@@ -31,7 +32,7 @@ pub use self::lock::Barrier;
 pub use self::query::query;
 pub use self::queue::{Received, Receiver, Sender};
 pub use self::row::{Row, Text, Value};
-pub use self::shared::{Broadcast, Presence, registry};
+pub use self::shared::{Broadcast, Note, Presence};
 pub use self::slot::{Insert, Slot, SlotConsumer};
 pub use self::table::{Access, Table};
 

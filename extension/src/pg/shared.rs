@@ -1,65 +1,12 @@
-//! The registry's place in shared memory, and the parts of it that PostgreSQL operates on.
+//! Values that live in shared memory. Each begins as zero bytes.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicI32, AtomicPtr};
+use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicU8};
 use std::time::Instant;
 
-use pgrx::{pg_guard, pg_sys};
-
-use crate::registry::Registry;
-
-thread_local! {
-    static REGISTRY: Cell<Option<&'static Registry>> = const { Cell::new(None) };
-    static NEXT_REQUEST_HOOK: Cell<pg_sys::shmem_request_hook_type> = const { Cell::new(None) };
-    static NEXT_STARTUP_HOOK: Cell<pg_sys::shmem_startup_hook_type> = const { Cell::new(None) };
-}
-
-/// `None` unless the library was preloaded.
-pub fn registry() -> Option<&'static Registry> {
-    REGISTRY.get()
-}
-
-pub(super) fn install() {
-    // SAFETY: Plain globals. The hooks that were there are called in turn.
-    unsafe {
-        NEXT_REQUEST_HOOK.set(pg_sys::shmem_request_hook);
-        pg_sys::shmem_request_hook = Some(request);
-        NEXT_STARTUP_HOOK.set(pg_sys::shmem_startup_hook);
-        pg_sys::shmem_startup_hook = Some(startup);
-    }
-}
-
-#[pg_guard]
-unsafe extern "C-unwind" fn request() {
-    // SAFETY: This is the time at which PostgreSQL takes such requests.
-    unsafe {
-        if let Some(next) = NEXT_REQUEST_HOOK.get() {
-            pg_sys::ffi::pg_guard_ffi_boundary(|| next());
-        }
-        pg_sys::RequestAddinShmemSpace(size_of::<Registry>());
-    }
-}
-
-/// Runs in the postmaster, at its start and again after a crash. Its children inherit the address.
-#[pg_guard]
-unsafe extern "C-unwind" fn startup() {
-    // SAFETY: No other process exists yet. Zero bytes are a valid registry, but for its condition variables.
-    unsafe {
-        if let Some(next) = NEXT_STARTUP_HOOK.get() {
-            pg_sys::ffi::pg_guard_ffi_boundary(|| next());
-        }
-        let mut found = false;
-        let registry =
-            pg_sys::ShmemInitStruct(c"outbox".as_ptr(), size_of::<Registry>(), &mut found).cast::<Registry>();
-        registry.write_bytes(0, 1);
-        for database in &(*registry).databases {
-            pg_sys::ConditionVariableInit(database.batch_stored.0.get());
-        }
-        REGISTRY.set(registry.as_ref());
-    }
-}
+use pgrx::pg_sys;
 
 /// Which process, if any, has a role.
 pub struct Presence {
@@ -101,6 +48,13 @@ impl Presence {
 pub struct Broadcast(UnsafeCell<pg_sys::ConditionVariable>);
 
 impl Broadcast {
+    /// # Safety
+    /// No other process may use it yet.
+    pub(super) unsafe fn init(&self) {
+        // SAFETY: As the caller promises.
+        unsafe { pg_sys::ConditionVariableInit(self.0.get()) }
+    }
+
     pub fn notify(&self) {
         // SAFETY: It was initialised at start-up and has its own lock.
         unsafe { pg_sys::ConditionVariableBroadcast(self.0.get()) }
@@ -115,5 +69,20 @@ impl Broadcast {
             }
             pg_sys::ConditionVariableCancelSleep();
         }
+    }
+}
+
+/// A message for `outbox.status`. It has no lock: a reader that races a writer sees a garbled one, once.
+pub struct Note([AtomicU8; 256]);
+
+impl Note {
+    pub fn set(&self, text: &str) {
+        let bytes = text.bytes().map(|byte| if byte.is_ascii() { byte } else { b'?' });
+        self.0.iter().zip(bytes.chain([0])).for_each(|(cell, byte)| cell.store(byte, SeqCst));
+    }
+
+    pub fn get(&self) -> Option<String> {
+        let bytes = self.0.iter().map(|cell| cell.load(SeqCst)).take_while(|&byte| byte != 0);
+        Some(bytes.map(char::from).collect::<String>()).filter(|text| !text.is_empty())
     }
 }

@@ -9,8 +9,7 @@ use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgTryBuilder, pg_guard};
 
-use super::shared::Presence;
-use crate::registry::Note;
+use super::shared::{Note, Presence};
 
 /// These override whatever a database's or a role's settings would give a worker.
 const SETTINGS: [(&CStr, &CStr); 10] = [

@@ -31,8 +31,6 @@ pub enum Halt {
     Wait(String),
     /// Nearly everything fails.
     Tripped,
-    /// A topic takes only smaller batches than the producer makes.
-    NewProducer,
 }
 
 #[derive(Default)]

@@ -2,6 +2,8 @@
 //!
 //! The driver reads only a part of libpq's connection strings, and none of its variables or files.
 
+mod attempts;
+mod diagnosis;
 mod files;
 mod parameters;
 mod server;
@@ -13,8 +15,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use tokio_postgres::Client;
 
+use self::attempts::{Failures, first_success};
 use self::parameters::Parameters;
-use self::server::{Failures, Server, first_success};
+use self::server::Server;
 use crate::misfit::Misfit;
 use crate::text_file::read_secret;
 

@@ -1,28 +1,23 @@
-//! Tries the hosts of a connection string, and tells a refusal from an outage.
+//! The hosts of a connection string, and logging in to one.
 
-use std::error::Error;
-use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use openssl::error::ErrorStack;
-use tokio::task::JoinSet;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
 use tokio_postgres::{Client, Config, SimpleQueryMessage};
 
+use super::attempts::{Failures, first_success};
+use super::diagnosis::{describe, is_refusal, tls_fault};
 use super::files;
 use super::parameters::Parameters;
 use super::syntax::ENCODING_HINT;
 use super::tls::Tls;
-use crate::misfit::Misfit;
 use crate::text_file::read_text;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A host that stays silent for this long no longer keeps the next from being tried.
-const HEAD_START: Duration = Duration::from_millis(300);
 const DEFAULT_PORT: u16 = 5432;
 
 /// The keywords that the driver reads as libpq does, and its names for them.
@@ -188,91 +183,4 @@ fn password(parameters: &Parameters, config: &Config, host: &str, port: u16) -> 
     let host = if host == default_socket_folder() { "localhost" } else { host };
     let [name, user] = [config.get_dbname(), config.get_user()].map(Option::unwrap_or_default);
     Ok(files::password(&read_text(&path)?, [host, &port.to_string(), name, user]))
-}
-
-/// Starts the attempts in order, each when the one before has failed or has had its head start.
-pub async fn first_success(
-    mut attempts: impl ExactSizeIterator<Item: Future<Output = Result<Client, Failures>> + Send + 'static>,
-) -> Result<Client, Failures> {
-    let (mut running, mut failures) = (JoinSet::new(), Failures::default());
-    loop {
-        running.extend(attempts.next());
-        tokio::select! {
-            ended = running.join_next() => match ended.map(|ended| ended.expect("no attempt panics")) {
-                Some(Ok(client)) => return Ok(client),
-                Some(Err(failure)) => failures.add(failure),
-                None => return Err(failures),
-            },
-            () = tokio::time::sleep(HEAD_START), if attempts.len() > 0 => {}
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Failures {
-    reasons: Vec<String>,
-    /// A server was reached, and one side would not have the other.
-    refused: bool,
-}
-
-impl Failures {
-    fn add(&mut self, other: Self) {
-        self.refused |= other.refused;
-        for reason in other.reasons {
-            if !self.reasons.contains(&reason) {
-                self.reasons.push(reason);
-            }
-        }
-    }
-
-    pub fn into_error(self) -> anyhow::Error {
-        let reasons = self.reasons.join("; ");
-        if self.refused { Misfit(reasons).into() } else { anyhow!(reasons) }
-    }
-}
-
-fn causes<'a>(error: &'a tokio_postgres::Error) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(error.source(), |&cause| cause.source())
-}
-
-/// What OpenSSL found wrong, unless it was only that the connection ended.
-fn tls_fault(error: &tokio_postgres::Error) -> Option<&'static str> {
-    let stack = causes(error).find_map(|cause| cause.downcast_ref::<ErrorStack>())?;
-    stack.errors().last()?.reason().filter(|reason| !reason.contains("unexpected eof"))
-}
-
-fn is_reset(error: &tokio_postgres::Error) -> bool {
-    let mut kinds = causes(error).filter_map(|cause| cause.downcast_ref()).map(std::io::Error::kind);
-    kinds.any(|kind| matches!(kind, ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
-}
-
-fn is_refusal(error: &tokio_postgres::Error) -> bool {
-    if let Some(state) = error.code() {
-        return state.code().starts_with("28")
-            || [SqlState::INVALID_CATALOG_NAME, SqlState::INSUFFICIENT_PRIVILEGE].contains(state);
-    }
-    let is_transport =
-        |cause: &(dyn Error + 'static)| cause.is::<std::io::Error>() || cause.is::<openssl::ssl::Error>();
-    tls_fault(error).is_some() || !(error.is_closed() || causes(error).any(is_transport))
-}
-
-fn describe(error: &tokio_postgres::Error) -> String {
-    let cause = error.source().map(ToString::to_string);
-    match (error.as_db_error(), tls_fault(error), cause) {
-        (Some(error), ..) => error.message().into(),
-        // After OpenSSL's codes and source lines comes what is wrong with the certificate.
-        (_, Some(fault @ "certificate verify failed"), Some(cause)) => {
-            format!("TLS: {fault}: {}", cause.rsplit(": ").next().unwrap_or_default())
-        }
-        (_, Some(fault), _) if fault.contains("unknown ca") => {
-            format!("TLS: {fault}: the server is refusing the client certificate")
-        }
-        (_, Some(fault), _) => format!("TLS: {fault}"),
-        // Under TLS 1.3, a server objects to a certificate after the handshake, and its reset can overtake the alert.
-        (_, _, Some(cause)) if is_reset(error) => {
-            format!("{error}: {cause}; if this repeats, the server may be refusing the client certificate")
-        }
-        (_, _, Some(cause)) => format!("{error}: {cause}"),
-        _ => error.to_string(),
-    }
 }

@@ -84,7 +84,7 @@ pub fn run(options: &Options, runtime: &Handle) -> Result<()> {
         runtime,
         id: Uuid::new_v4(),
         health: Arc::default(),
-        chain: Chain::new(&options.limits, &options.database, runtime.clone())?,
+        chain: Chain::new(&options.limits, &options.database, runtime.clone()),
         topic_limits: TopicLimits::new(&options.topics),
         started: false,
         met_original: false,

@@ -149,7 +149,7 @@ impl Pump<'_> {
                 self.sink.flush()?;
                 self.runtime.block_on(self.lease.confirm())?;
             }
-            self.sink.send(&self.state.record(&self.cursor))?;
+            self.sink.send(&self.state.record(&self.cursor), StateTopic::DESTINATION)?;
         }
         failpoint::pass(Step::BeforeCommit);
         self.sink.commit()?;

@@ -27,7 +27,7 @@ const HEARTBEAT_WATCH: Duration = Duration::from_secs(5);
 const KNOWN_CLONE_WATCH: Duration = Duration::from_secs(120);
 
 impl Relay<'_> {
-    /// Returns `Ok` when the relay is stopping, or needs a new producer.
+    /// Returns `Ok` when the relay is stopping.
     pub(super) fn session(&mut self) -> Result<()> {
         self.health.new_session();
         self.chain.invalidate();
@@ -69,7 +69,7 @@ impl Relay<'_> {
     fn deliver(&mut self, lease: &mut Lease, lease_id: Uuid, stream: Uuid, mut cursor: Cursor) -> Result<()> {
         let Self { options, runtime, ref health, .. } = *self;
         let state = StateTopic::of(stream);
-        let sink = Sink::new(&options.kafka, options.delivery, &state.name, &self.topic_limits, health)?;
+        let sink = Sink::new(&options.kafka, options.delivery, &state.name, options.routing.sets_timestamps(), health)?;
         let topics = Topics::new(&options.kafka, runtime, &mut self.topic_limits)?;
         topics.prepare_state_topic(&state.name, &sink)?;
 

@@ -5,7 +5,7 @@ use outbox_batch::{Event, Replay};
 
 use super::pump::Pump;
 use crate::core::failure::Failure;
-use crate::core::sift::{Attempt, Halt, Placed, Sifted, Slice};
+use crate::core::sift::{Attempt, Placed, Sifted, Slice};
 use crate::kafka::{Sink, Topics};
 use crate::modules::Outcome;
 use crate::monitor::metrics::METRICS;
@@ -52,17 +52,16 @@ impl Pump<'_> {
         let slice = Slice::of(events, &self.holds);
         let candidates = self.candidates(&slice.free())?;
         self.topics.prepare(candidates.iter().flat_map(Candidate::records), &self.sink)?;
-        if !self.topics.fit(&self.sink) {
-            return Ok(Sifted { halt: Some(Halt::NewProducer), ..Sifted::default() });
-        }
         self.sink.await_room(self.topics.partitions())?;
         slice.sift(&candidates, &mut self.holds, &mut self.breaker, |event, candidate| {
             if let Candidate::Wait(reason) = candidate {
                 return Ok(Attempt::Wait(reason.clone()));
             }
             let Some(failure) = candidate.failure(&self.topics, &self.sink) else {
-                candidate.records().iter().try_for_each(|record| self.sink.send(record))?;
-                candidate.records().iter().for_each(|record| self.meter.sent(&record.topic));
+                for record in candidate.records() {
+                    self.sink.send(record, self.topics.destination(record))?;
+                    self.meter.sent(&record.topic);
+                }
                 return Ok(Attempt::Sent);
             };
             self.last_error = printable(&failure.without_payload());

@@ -15,7 +15,6 @@ impl Pump<'_> {
     /// Returns when the halted event is worth another try. Nothing may be uncommitted.
     pub(super) fn sit_out(&mut self, halt: Halt) -> Result<Flow> {
         match halt {
-            Halt::NewProducer => Ok(Flow::End),
             Halt::Wait(reason) => self.idle(reason),
             Halt::Tripped => self.pause(&self.last_error.clone()),
         }

@@ -16,7 +16,7 @@ use crate::core::failure::Failure;
 use crate::core::holds::Holds;
 use crate::core::sift::Placed;
 use crate::database::Database;
-use crate::event_row::event_of;
+use crate::event_row::{EVENT_COLUMNS, event_of};
 use crate::kafka::Delivery;
 use crate::misfit::Misfit;
 use crate::monitor::Cause;
@@ -30,7 +30,7 @@ const ROUND_EVENTS: i32 = 4096;
 pub struct Store {
     client: Client,
     lease: Uuid,
-    statements: Mutex<HashMap<&'static str, Statement>>,
+    statements: Mutex<HashMap<String, Statement>>,
 }
 
 pub enum Acquired {
@@ -104,22 +104,25 @@ impl Store {
         Ok(store)
     }
 
-    async fn call(&self, sql: &'static str, arguments: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
+    async fn call(&self, sql: &str, arguments: &[&(dyn ToSql + Sync)]) -> Result<Vec<Row>> {
         let statements = || self.statements.lock().expect("no holder of the lock panics");
         let calling = async {
             let prepared = statements().get(sql).cloned();
             let statement = match prepared {
                 Some(statement) => statement,
-                None => self.client.prepare(sql).await?,
+                None => {
+                    let statement = self.client.prepare(sql).await?;
+                    statements().insert(sql.to_owned(), statement.clone());
+                    statement
+                }
             };
-            statements().entry(sql).or_insert_with(|| statement.clone());
             self.client.query(&statement, arguments).await
         };
         let answer = tokio::time::timeout(CALL_TIMEOUT, calling).await.context("PostgreSQL does not answer")?;
         answer.context("a call to PostgreSQL failed")
     }
 
-    async fn one(&self, sql: &'static str, arguments: &[&(dyn ToSql + Sync)]) -> Result<Row> {
+    async fn one(&self, sql: &str, arguments: &[&(dyn ToSql + Sync)]) -> Result<Row> {
         self.call(sql, arguments).await?.pop().context("PostgreSQL returned no row")
     }
 
@@ -225,10 +228,9 @@ impl Store {
     }
 
     pub async fn take_retries(&self) -> Result<Vec<Letter>> {
-        let sql = "SELECT position, id, aggregate_type, aggregate_id, event_type, payload::text, payload_bytes, headers::text,
-                       schema_version, created_at, chain_version
-                   FROM (SELECT (letter).*, chain_version FROM outbox._take_retries($1, $2, $3)) AS retries";
-        Ok(self.call(sql, &[&self.lease, &ROUND_EVENTS, &FETCH_BYTES]).await?.into_iter().map(Letter).collect())
+        let retries = "(SELECT (letter).*, chain_version FROM outbox._take_retries($1, $2, $3)) AS retries";
+        let sql = format!("SELECT position, chain_version, {EVENT_COLUMNS} FROM {retries}");
+        Ok(self.call(&sql, &[&self.lease, &ROUND_EVENTS, &FETCH_BYTES]).await?.into_iter().map(Letter).collect())
     }
 
     pub async fn mark_round(&self, round: Uuid, sent: &[i64]) -> Result<()> {

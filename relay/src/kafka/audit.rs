@@ -17,8 +17,7 @@ use crate::record::Record;
 /// Longer than a transaction can stay open, since one that is open hides what follows it.
 const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(20);
-const DEFAULTS: [(&str, &str); 3] =
-    [("fetch.wait.max.ms", "20"), ("fetch.queue.backoff.ms", "10"), ("queued.max.messages.kbytes", "16384")];
+const DEFAULTS: [(&str, &str); 2] = [("fetch.queue.backoff.ms", "10"), ("queued.max.messages.kbytes", "16384")];
 
 pub struct Audit {
     committed: BaseConsumer<Complaints>,
@@ -28,15 +27,7 @@ pub struct Audit {
 
 impl Audit {
     pub fn new(options: &KafkaOptions) -> Result<Self> {
-        let consumer = |isolation: &str| -> Result<BaseConsumer<Complaints>> {
-            let mut config = options.client_config(&DEFAULTS)?;
-            // It never joins its group.
-            config
-                .set("group.id", "outbox.verify")
-                .set("enable.auto.commit", "false")
-                .set("auto.offset.reset", "earliest");
-            Ok(config.set("isolation.level", isolation).create_with_context(Complaints::default())?)
-        };
+        let consumer = |isolation| options.consumer("outbox.verify", isolation, &DEFAULTS);
         Ok(Self { committed: consumer("read_committed")?, uncommitted: consumer("read_uncommitted")? })
     }
 

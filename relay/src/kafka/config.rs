@@ -6,10 +6,12 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use rdkafka::producer::BaseProducer;
 
 use super::complaints::Complaints;
+use super::partitioner;
 use crate::text_file::read_secret;
 
 /// librdkafka's other names for the properties that the relay sets or checks. It applies properties in no order.
@@ -37,10 +39,9 @@ const RESERVED: &[(&str, &[&str])] = &[
     ("enable.idempotence", &["true"]),
     ("group.id", &[]),
     ("isolation.level", &[]),
-    ("max.in.flight", &["1"]),
+    ("max.in.flight", &[]),
     ("message.timeout.ms", &[]),
-    // All that keep a key in one partition.
-    ("partitioner", &["murmur2_random", "murmur2", "consistent_random", "consistent", "fnv1a_random", "fnv1a"]),
+    ("partitioner", partitioner::NAMES),
     ("queuing.strategy", &[]),
     ("retries", &[]),
     // It would deliver to a mock inside the client.
@@ -90,6 +91,18 @@ impl KafkaOptions {
             Err(KafkaError::ClientConfig(_, reason, name, _)) => bail!("-X {name} is refused: {reason}"),
             created => Ok(created.map(|_| config)?),
         }
+    }
+
+    /// For partitions that are assigned by hand. The client wants a group even so, and never joins it.
+    pub(super) fn consumer(
+        &self,
+        group: &str,
+        isolation: &str,
+        defaults: &[(&str, &str)],
+    ) -> Result<BaseConsumer<Complaints>> {
+        let mut config = self.client_config(&[&[("fetch.wait.max.ms", "20")], defaults].concat())?;
+        config.set("group.id", group).set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
+        Ok(config.set("isolation.level", isolation).create_with_context(Complaints::default())?)
     }
 
     /// Finds what only a client's creation finds, such as an unreadable certificate. It connects to nothing.

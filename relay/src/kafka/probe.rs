@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::metadata::Metadata;
 use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, ProducerContext};
@@ -81,9 +81,7 @@ impl<'a> Probe<'a> {
     }
 
     pub fn read(&self, topic: &str) -> Result<Result<(), RDKafkaErrorCode>> {
-        let mut config = self.options.client_config(&[("fetch.wait.max.ms", "20")])?;
-        config.set("group.id", topic).set("enable.auto.commit", "false").set("enable.partition.eof", "true");
-        let consumer: BaseConsumer<Complaints> = config.create_with_context(Complaints::default())?;
+        let consumer = self.options.consumer(topic, "read_committed", &[("enable.partition.eof", "true")])?;
         let mut assignment = TopicPartitionList::new();
         assignment.add_partition_offset(topic, 0, Offset::End)?;
         consumer.assign(&assignment)?;

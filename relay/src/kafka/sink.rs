@@ -1,20 +1,18 @@
 //! The producer. Any error is final for it: whether a commit happened is then unknown, so the
 //! caller drops it, and the next one fences it and reads the cursor again.
 
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rdkafka::ClientContext;
 use rdkafka::client::Client;
-use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::message::{DeliveryResult, Header, Message, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer, ProducerContext};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 
-use super::complaints::Complaints;
 use super::config::{Delivery, KafkaOptions};
-use super::topics::TopicLimits;
+use super::gate::Gate;
+use super::partitioner::Partitioner;
+use super::reports::Reports;
 use crate::monitor::Health;
 use crate::record::Record;
 
@@ -43,38 +41,17 @@ const DEFAULTS: [(&str, &str); 10] = [
     ("transaction.timeout.ms", "30000"),
 ];
 
-#[derive(Default)]
-pub struct Reports {
-    pub(super) complaints: Complaints,
-    refusal: OnceLock<String>,
-}
-
-impl ClientContext for Reports {
-    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        self.complaints.log(level, facility, message);
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.complaints.error(error, reason);
-    }
-}
-
-impl ProducerContext for Reports {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((error, record)) = result {
-            self.refusal.get_or_init(|| match error.rdkafka_error_code() {
-                // This record and its topic are not to blame.
-                Some(RDKafkaErrorCode::PurgeQueue) => "Kafka did not take a record, and the rest were purged".into(),
-                _ => format!("Kafka did not take a record for {}: {error}", record.topic()),
-            });
-        }
-    }
+/// What the producer must know of a record's topic.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub partitions: usize,
+    pub max_bytes: usize,
 }
 
 pub struct Sink<'a> {
     producer: BaseProducer<Reports>,
+    partitioner: Partitioner,
+    gate: Gate,
     delivery: Delivery,
     health: &'a Health,
     /// When the first record since the last commit was sent.
@@ -83,7 +60,7 @@ pub struct Sink<'a> {
     /// a transaction that begins before this, and the client then waits 20 ms.
     settled: Instant,
     /// The most that the producer puts in one request for a partition, and in its queue.
-    pub batch_bytes: usize,
+    batch_bytes: usize,
     pub queue_bytes: usize,
 }
 
@@ -93,25 +70,31 @@ impl<'a> Sink<'a> {
         options: &KafkaOptions,
         delivery: Delivery,
         id: &str,
-        limits: &TopicLimits,
+        has_own_timestamps: bool,
         health: &'a Health,
     ) -> Result<Self> {
         let mut config = options.client_config(&DEFAULTS)?;
         // A refused record must stop the producer, or its aggregate's next one could overtake it.
         config.set("enable.idempotence", "true").set("enable.gapless.guarantee", "true");
-        // A partition that does not know the producer yet takes any sequence number. If it turns one request away and
-        // takes the next, librdkafka concludes that both are stored, and the first is lost.
-        config.set("max.in.flight.requests.per.connection", "1");
-        config.set("delivery.report.only.error", "true");
+        // Outside transactions, a partition forgets the producer by its last record's timestamp, which may be old.
+        let may_be_forgotten = has_own_timestamps && delivery == Delivery::AtLeastOnce;
+        config.set("max.in.flight", if may_be_forgotten { "1" } else { "5" });
         match delivery {
             Delivery::ExactlyOnce => config.set("transactional.id", id),
             Delivery::AtLeastOnce => config.set("message.timeout.ms", "0"),
         };
-        let number = |name: &str| config.get(name).unwrap_or_default().parse::<usize>();
-        let (batch_bytes, queue_bytes) =
-            (number("batch.size")?.min(limits.smallest), number("queue.buffering.max.kbytes")? << 10);
-        let producer = config.set("batch.size", batch_bytes.to_string()).create_with_context(Reports::default())?;
-        Ok(Self { producer, delivery, health, opened: None, settled: Instant::now(), batch_bytes, queue_bytes })
+        let setting = |name: &str| config.get(name).unwrap_or_default();
+        Ok(Self {
+            producer: config.create_with_context(Reports::default())?,
+            partitioner: Partitioner::named(setting("partitioner"))?,
+            gate: Gate::default(),
+            delivery,
+            health,
+            opened: None,
+            settled: Instant::now(),
+            batch_bytes: setting("batch.size").parse()?,
+            queue_bytes: setting("queue.buffering.max.kbytes").parse::<usize>()? << 10,
+        })
     }
 
     pub fn client(&self) -> &Client<Reports> {
@@ -119,7 +102,7 @@ impl<'a> Sink<'a> {
     }
 
     pub fn explain(&self, problem: impl std::fmt::Display) -> String {
-        (0..100).for_each(|_| self.producer.poll(Duration::ZERO));
+        self.unreported();
         self.producer.context().complaints.explain(problem)
     }
 
@@ -137,14 +120,25 @@ impl<'a> Sink<'a> {
         self.opened.map(|opened| opened.elapsed())
     }
 
+    /// Returns when the first record since the last commit was sent.
+    fn open(&mut self) -> Result<Instant> {
+        if self.opened.is_none() && self.delivery == Delivery::ExactlyOnce {
+            std::thread::sleep(self.settled.saturating_duration_since(Instant::now()));
+            self.producer.begin_transaction().context("Kafka cannot begin a transaction")?;
+        }
+        Ok(*self.opened.get_or_insert_with(Instant::now))
+    }
+
     /// Waits while the queue is full, so that no later record gets ahead.
-    pub fn send(&mut self, record: &Record) -> Result<()> {
-        if self.opened.is_none() {
-            if self.delivery == Delivery::ExactlyOnce {
-                std::thread::sleep(self.settled.saturating_duration_since(Instant::now()));
-                self.producer.begin_transaction().context("Kafka cannot begin a transaction")?;
-            }
-            self.opened = Some(Instant::now());
+    pub fn send(&mut self, record: &Record, to: Destination) -> Result<()> {
+        let opened = self.open()?;
+        let partition = match record.partition {
+            Some(partition) => partition.try_into()?,
+            None => self.partitioner.choose(record.key.as_deref(), to.partitions),
+        };
+        let max_bytes = if to.max_bytes < self.batch_bytes { to.max_bytes } else { usize::MAX };
+        while !self.gate.admits(&record.topic, partition, record.wire_bytes(), max_bytes, opened) {
+            self.flush()?;
         }
         let headers = record
             .headers
@@ -153,7 +147,7 @@ impl<'a> Sink<'a> {
                 headers.insert(Header { key, value: value.as_deref() })
             });
         let mut unsent = Some(BaseRecord::<[u8], [u8]> {
-            partition: record.partition,
+            partition: Some(partition.try_into()?),
             timestamp: record.timestamp,
             key: record.key.as_deref(),
             payload: record.value.as_deref(),
@@ -177,12 +171,13 @@ impl<'a> Sink<'a> {
     /// one leave the CPU's cache, which costs a fifth of the throughput.
     pub fn await_room(&self, partitions: usize) -> Result<()> {
         let room = i32::try_from(partitions.max(MIN_QUEUED_PARTITIONS) * QUEUED_FOR_A_PARTITION).unwrap_or(i32::MAX);
-        self.wait_until("take records", || Ok(self.producer.in_flight_count() <= room))
+        self.wait_until("take records", || Ok(self.unreported() <= room))
     }
 
     /// Returns when all that was sent is stored. It does not commit.
-    pub fn flush(&self) -> Result<()> {
-        self.wait_until("acknowledge records", || Ok(self.producer.in_flight_count() == 0))?;
+    pub fn flush(&mut self) -> Result<()> {
+        self.wait_until("acknowledge records", || Ok(self.unreported() == 0))?;
+        self.gate.flushed();
         self.poll()
     }
 
@@ -198,8 +193,19 @@ impl<'a> Sink<'a> {
         Ok(())
     }
 
+    /// Takes in the reports that have come, one for each poll, and says how many records still lack theirs.
+    fn unreported(&self) -> i32 {
+        loop {
+            let before = self.producer.in_flight_count();
+            self.producer.poll(Duration::ZERO);
+            if self.producer.in_flight_count() >= before {
+                return self.producer.in_flight_count();
+            }
+        }
+    }
+
     fn poll(&self) -> Result<()> {
-        self.producer.poll(Duration::ZERO);
+        self.unreported();
         if let Some(refusal) = self.producer.context().refusal.get() {
             bail!(self.producer.context().complaints.explain(refusal));
         }

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use outbox_batch::STATE_PREFIX;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use uuid::Uuid;
 
 use super::complaints::Complaints;
 use super::config::KafkaOptions;
-use super::{REQUEST_TIMEOUT, STATE_PREFIX};
+use super::{Destination, REQUEST_TIMEOUT};
 use crate::core::cursor::Cursor;
 use crate::monitor::Health;
 use crate::record::Record;
@@ -32,29 +33,19 @@ pub struct StateReader<'a> {
 }
 
 impl StateTopic {
+    pub const DESTINATION: Destination = Destination { partitions: 1, max_bytes: usize::MAX };
+
     pub fn of(stream: Uuid) -> Self {
         Self { name: format!("{STATE_PREFIX}{stream}") }
     }
 
     pub fn record(&self, cursor: &Cursor) -> Record<'_> {
         let (key, value) = (Some(b"cursor".into()), Some(cursor.to_json().into()));
-        Record {
-            topic: self.name.as_str().into(),
-            partition: Some(0),
-            timestamp: None,
-            key,
-            value,
-            headers: Vec::new(),
-        }
+        Record { topic: self.name.as_str().into(), partition: None, timestamp: None, key, value, headers: Vec::new() }
     }
 
     pub fn reader<'a>(&'a self, options: &KafkaOptions, health: &'a Health) -> Result<StateReader<'a>> {
-        let consumer = |isolation: &str| -> Result<BaseConsumer<Complaints>> {
-            let mut config = options.client_config(&[("fetch.wait.max.ms", "20"), ("fetch.error.backoff.ms", "20")])?;
-            // The client wants a group even for a partition that is assigned by hand. It never joins.
-            config.set("group.id", &self.name).set("enable.auto.commit", "false").set("auto.offset.reset", "earliest");
-            Ok(config.set("isolation.level", isolation).create_with_context(Complaints::default())?)
-        };
+        let consumer = |isolation| options.consumer(&self.name, isolation, &[("fetch.error.backoff.ms", "20")]);
         Ok(StateReader {
             topic: &self.name,
             committed: consumer("read_committed")?,

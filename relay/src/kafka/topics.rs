@@ -6,15 +6,16 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use outbox_batch::{MAX_TOPIC_BYTES, is_topic_char};
+use anyhow::{Result, bail, ensure};
+use outbox_batch::illegal_topic;
 use rdkafka::admin::NewTopic;
 use rdkafka::error::RDKafkaErrorCode;
 use tokio::runtime::Handle;
 
 use super::admin::{Admin, TopicOptions, creation_advice, is_compacted, setting};
 use super::config::KafkaOptions;
-use super::{REQUEST_TIMEOUT, STATE_PREFIX, Sink};
+use super::metadata::{await_partitions, partitions, partitions_by, partitions_of_each};
+use super::{Destination, REQUEST_TIMEOUT, Sink};
 use crate::misfit::Misfit;
 use crate::record::Record;
 
@@ -30,8 +31,6 @@ const MAX_ABSENT: usize = 10_000;
 
 /// What outlasts a session.
 pub struct TopicLimits {
-    /// The least `max.message.bytes` seen. It limits a whole batch, so the producer must keep below it.
-    pub smallest: usize,
     creations_left: usize,
     options: TopicOptions,
 }
@@ -39,7 +38,7 @@ pub struct TopicLimits {
 impl TopicLimits {
     pub fn new(options: &TopicOptions) -> Self {
         let creations_left = if options.no_create_topics { 0 } else { options.max_new_topics };
-        Self { smallest: usize::MAX, creations_left, options: options.clone() }
+        Self { creations_left, options: options.clone() }
     }
 }
 
@@ -88,7 +87,7 @@ impl<'a> Topics<'a> {
         for record in records {
             let name = &*record.topic;
             match self.known.get(name) {
-                None if illegal(name).is_none() => unknown.insert(name),
+                None if illegal_topic(name).is_none() => unknown.insert(name),
                 Some((_, learned)) if self.refusal(record, sink).is_some() && now - *learned > REFUSAL_AGE => {
                     unknown.insert(name)
                 }
@@ -96,10 +95,10 @@ impl<'a> Topics<'a> {
                 _ => continue,
             };
         }
+        let counts = partitions_of_each(&stale, sink)?;
         for name in stale {
-            let partitions = partitions(name, sink)?;
             match self.known.get_mut(name) {
-                Some((Ok(topic), _)) if partitions == Some(topic.partitions) => topic.counted = now,
+                Some((Ok(topic), _)) if counts.get(name) == Some(&topic.partitions) => topic.counted = now,
                 _ => _ = unknown.insert(name),
             }
         }
@@ -107,9 +106,11 @@ impl<'a> Topics<'a> {
     }
 
     fn learn(&mut self, names: BTreeSet<&str>, sink: &Sink) -> Result<()> {
-        let refused = self.create_missing(&names, sink)?;
+        let counts = partitions_of_each(&names, sink)?;
+        let refused = self.create_missing(names.iter().copied().filter(|name| !counts.contains_key(name)), sink)?;
         let existing: Vec<&str> = names.into_iter().filter(|name| !refused.contains_key(*name)).collect();
-        let partitions = existing.iter().map(|name| await_partitions(name, sink)).collect::<Result<Vec<_>>>()?;
+        let count = |name: &&str| counts.get(name).map_or_else(|| await_partitions(name, sink), |&count| Ok(count));
+        let partitions = existing.iter().map(count).collect::<Result<Vec<_>>>()?;
         let settings = self.admin.topic_settings(&existing)?;
         for ((name, partitions), settings) in existing.into_iter().zip(partitions).zip(settings) {
             let topic = Topic {
@@ -118,7 +119,6 @@ impl<'a> Topics<'a> {
                 max_bytes: setting(&settings, "max.message.bytes").map_or(Ok(DEFAULT_MAX_MESSAGE_BYTES), str::parse)?,
                 compacted: is_compacted(&settings) == Some(true),
             };
-            self.limits.smallest = self.limits.smallest.min(topic.max_bytes);
             self.absent.remove(name);
             let before = self.known.insert(name.to_owned(), (Ok(topic), Instant::now()));
             if !matches!(before, Some((Ok(before), _)) if before.partitions == partitions) {
@@ -130,14 +130,15 @@ impl<'a> Topics<'a> {
     }
 
     /// Returns the topics that cannot exist, each with the reason.
-    fn create_missing(&mut self, names: &BTreeSet<&str>, sink: &Sink) -> Result<HashMap<String, String>> {
+    fn create_missing<'n>(
+        &mut self,
+        names: impl Iterator<Item = &'n str>,
+        sink: &Sink,
+    ) -> Result<HashMap<String, String>> {
         let TopicLimits { creations_left, options, .. } = &mut *self.limits;
         let (mut new, mut refused) = (Vec::new(), HashMap::new());
         let deadline = Instant::now() + REQUEST_TIMEOUT;
-        for &name in names {
-            if partitions(name, sink)?.is_some() {
-                continue;
-            }
+        for name in names {
             if new.len() < *creations_left {
                 new.push(options.event_topic(name));
             // A broker that is starting may call a topic missing, so one sighting makes no dead letter.
@@ -169,9 +170,10 @@ impl<'a> Topics<'a> {
         self.known.values().filter_map(|(topic, _)| topic.as_ref().ok()).map(|topic| topic.partitions).sum()
     }
 
-    /// Whether the producer's batches fit every topic seen so far.
-    pub fn fit(&self, sink: &Sink) -> bool {
-        sink.batch_bytes <= self.limits.smallest
+    /// For a record that has no [refusal](Self::refusal).
+    pub fn destination(&self, record: &Record) -> Destination {
+        let topic = self.known[&*record.topic].0.as_ref().expect("its topic exists");
+        Destination { partitions: topic.partitions, max_bytes: topic.max_bytes }
     }
 
     /// Why Kafka would never take this record, which was [prepared](Self::prepare).
@@ -183,7 +185,7 @@ impl<'a> Topics<'a> {
             None => {
                 return Some(format!(
                     "{name:.300?} is not a legal topic name: {}",
-                    illegal(name).expect("it was prepared")
+                    illegal_topic(name).expect("it was prepared")
                 ));
             }
         };
@@ -229,40 +231,6 @@ impl<'a> Topics<'a> {
     }
 }
 
-/// `None` if the topic does not exist. It asks through the producer, which then partitions by the same count.
-fn partitions(name: &str, sink: &Sink) -> Result<Option<usize>> {
-    let metadata = sink.client().fetch_metadata(Some(name), REQUEST_TIMEOUT).map_err(|error| {
-        let problem = sink.explain(format!("cannot reach Kafka: {error}"));
-        if sink.client().context().complaints.is_refusal() { Misfit(problem).into() } else { anyhow!(problem) }
-    })?;
-    let topic = metadata.topics().first().context("Kafka's metadata lacks the topic that was asked for")?;
-    match topic.error().map(RDKafkaErrorCode::from) {
-        None => Ok(Some(topic.partitions().len())),
-        Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => Ok(None),
-        Some(code @ RDKafkaErrorCode::TopicAuthorizationFailed) => {
-            bail!("cannot use the topic {name}: {code}; the relay needs an ACL that allows Write on it")
-        }
-        Some(code) => bail!("cannot use the topic {name}: {code}"),
-    }
-}
-
-fn partitions_by(deadline: Instant, name: &str, sink: &Sink) -> Result<Option<usize>> {
-    let started = Instant::now();
-    loop {
-        let partitions = partitions(name, sink)?;
-        if partitions.is_some() || Instant::now() >= deadline {
-            return Ok(partitions);
-        }
-        std::thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(200)));
-    }
-}
-
-/// A broker hears of a new topic a moment after the controller has made it.
-fn await_partitions(name: &str, sink: &Sink) -> Result<usize> {
-    partitions_by(Instant::now() + REQUEST_TIMEOUT, name, sink)?
-        .with_context(|| format!("the topic {name} was created, but Kafka does not show it"))
-}
-
 /// Returns the topics that can never exist, each with the reason. Other failures are errors, to be waited out.
 fn create(admin: &Admin, topics: &[NewTopic]) -> Result<Vec<(String, String)>> {
     let mut refused = Vec::new();
@@ -277,13 +245,4 @@ fn create(admin: &Admin, topics: &[NewTopic]) -> Result<Vec<(String, String)>> {
         }
     }
     Ok(refused)
-}
-
-pub fn illegal(name: &str) -> Option<&'static str> {
-    if matches!(name, "" | "." | "..") || name.len() > MAX_TOPIC_BYTES || !name.chars().all(is_topic_char) {
-        Some("a name has 1 to 249 ASCII letters, digits, '.', '_' and '-'")
-    } else {
-        (name.starts_with(STATE_PREFIX) || name.starts_with("__"))
-            .then_some("such names are Kafka's and the relay's own")
-    }
 }

@@ -37,8 +37,8 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn new(limits: &Limits, database: &Database, runtime: Handle) -> Result<Self> {
-        Ok(Self {
+    pub fn new(limits: &Limits, database: &Database, runtime: Handle) -> Self {
+        Self {
             limits: limits.clone(),
             database: database.clone(),
             runtime,
@@ -47,7 +47,7 @@ impl Chain {
             compiled: HashMap::new(),
             in_use: Vec::new(),
             workers: Vec::new(),
-        })
+        }
     }
 
     /// Whether that is the version last given to [`Self::refresh`].

@@ -2,12 +2,11 @@
 
 use std::borrow::Cow;
 
-use outbox_batch::Event;
+use outbox_batch::{Event, illegal_topic};
 use uuid::Uuid;
 
 use super::bindings::{Change, HeaderParam, Input, Output};
 use super::fault::Fault;
-use crate::kafka::illegal_topic;
 use crate::record::Record;
 
 const ID: &str = "id";

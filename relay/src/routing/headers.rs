@@ -25,7 +25,7 @@ pub struct HeaderRules {
     omit_header: Vec<String>,
     /// Moves this header, in milliseconds since 1970, into the record's timestamp
     #[arg(long, value_name = "NAME", value_parser = name)]
-    timestamp_header: Option<String>,
+    pub timestamp_header: Option<String>,
 }
 
 impl HeaderRules {

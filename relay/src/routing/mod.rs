@@ -37,6 +37,10 @@ impl Routing {
         self.headers.check()
     }
 
+    pub fn sets_timestamps(&self) -> bool {
+        self.headers.timestamp_header.is_some()
+    }
+
     /// The record of an event that no module sees.
     pub fn record<'a>(&self, event: &Event<'a>) -> Result<Record<'a>> {
         let mut record = self.draft(event)?;

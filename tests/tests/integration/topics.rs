@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use outbox_tests::{PATIENCE, Record, Stack, eventually, run};
 use rdkafka::admin::{AdminOptions, NewPartitions, ResourceSpecifier};
+use rdkafka::producer::{FutureProducer, FutureRecord};
 
 fn partitions(stack: &Stack, topic: &str) -> usize {
     stack.kafka.admin().inner().fetch_metadata(Some(topic), PATIENCE).unwrap().topics()[0].partitions().len()
@@ -135,4 +136,55 @@ async fn partitions_added_during_a_pause_reorder_nothing() {
         rounds.entry((record.key(), record.partition)).or_default().push(record.text());
     }
     assert_eq!(rounds.into_values().collect::<Vec<_>>(), vec![["2", "3"]; 50]);
+}
+
+#[tokio::test]
+async fn each_partitioner_agrees_with_librdkafka() {
+    let stack = Stack::start().await;
+    for name in ["murmur2_random", "murmur2", "consistent_random", "consistent", "fnv1a_random", "fnv1a"] {
+        let (ours, theirs) = (stack.topic(name), stack.topic(&format!("peer-{name}")));
+        stack.kafka.create_topics(&[&ours, &theirs], 7, &[]).await;
+        let relay = stack.relay().args(&["-X", &format!("partitioner={name}")]).spawn();
+        let emit = format!("outbox.emit('{name}', 'é' || left(md5(n::text), n), 'Added', '0')");
+        stack.db.run(&format!("SELECT {emit} FROM generate_series(0, 29) n")).await;
+        stack.drained().await;
+        relay.terminate().await;
+
+        let mut config = stack.kafka.client_config();
+        let producer: FutureProducer = config.set("partitioner", name).set("linger.ms", "0").create().unwrap();
+        let records = stack.kafka.read(&ours).await;
+        assert_eq!(records.len(), 30);
+        for record in records {
+            let sent = producer.send(FutureRecord::to(&theirs).key(record.key()).payload("0"), PATIENCE).await;
+            assert_eq!(record.partition, sent.unwrap().partition, "{name}, {}", record.key());
+        }
+    }
+}
+
+#[tokio::test]
+async fn many_topics_are_counted_at_once() {
+    let stack = Stack::start().await;
+    let _relay = stack.relay().args(&["--topic-partitions=1"]).spawn();
+    let emit = "SELECT outbox.emit('Order' || n, 1, 'Changed', '0') FROM generate_series(1, 20) n";
+    stack.db.run(emit).await;
+    assert_eq!(stack.delivered().await.len(), 20);
+    grow(&stack, &stack.topic("Order7"), 2).await;
+    eventually("the relay notices", async || {
+        stack.db.run(emit).await;
+        stack.db.holds("SELECT notice LIKE '%Order7 went from 1 to 2 partitions%' FROM outbox.status").await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn small_records_never_add_up_past_a_topics_low_limit() {
+    let stack = Stack::start().await;
+    stack.kafka.create_topic(&stack.topic("Order"), 2, &[("max.message.bytes", "2000")]).await;
+    stack
+        .db
+        .run("SELECT outbox.emit('Order', n, 'Changed', to_json(repeat('x', n))) FROM generate_series(1, 500) n")
+        .await;
+    let relay = stack.relay().args(&["-X", "compression.type=none"]).spawn();
+    assert_eq!(stack.delivered().await.len(), 500);
+    assert_eq!(relay.log().matches("delivering the stream").count(), 1, "{}", relay.log());
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use pgrx::pg_sys::{self, Datum, NodeTag, Oid, SubXactEvent, XactEvent};
 use pgrx::{PgList, pg_guard};
 
-use super::catalog;
 use crate::emit::{self, transaction};
-use crate::registry::Database;
+use crate::pg::{self, catalog};
+use crate::registry::{Database, Registry};
 
 unsafe extern "C" {
     safe fn kill(pid: i32, signal: i32) -> i32;
@@ -151,14 +151,14 @@ fn vacate(name: &CStr) {
             && pg_sys::has_privs_of_role(pg_sys::GetUserId(), database.datdba)
     });
     for oid in owned {
-        let Some(database) = super::registry().and_then(|registry| registry.database(oid)) else { continue };
+        let Some(database) = Registry::get().and_then(|registry| registry.database(oid)) else { continue };
         // SAFETY: Any OID can be locked.
         unsafe { pg_sys::LockSharedObject(pg_sys::DatabaseRelationId, oid, 0, pg_sys::ShareLock as i32) };
         for worker in [&database.keeper, &database.decoder] {
             if let Some(pid) = worker.pid() {
                 kill(pid, pg_sys::SIGTERM as i32);
                 while worker.pid() == Some(pid) {
-                    super::sleep(Duration::from_millis(1));
+                    pg::sleep(Duration::from_millis(1));
                 }
             }
         }

@@ -1,22 +1,28 @@
 //! The symbols that PostgreSQL looks up in the library, other than plain SQL functions.
 
+mod hooks;
+mod shared_memory;
+
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
 use pgrx::{pg_extern, pg_guard};
 
-use super::{Arguments, hooks, registry, shared, slot, worker};
+use super::{Arguments, slot, worker};
 use crate::emit::{PayloadType, emit};
-use crate::registry::Database;
-use crate::{decoder, keeper, launcher, settings};
+use crate::registry::{Database, Registry};
+use crate::{consumers, decoder, keeper, launcher, modules, settings, tracing};
 
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     settings::define();
+    modules::define_settings();
+    consumers::define_settings();
+    tracing::define_settings();
     // SAFETY: The prefix is a C string. This makes a misspelt setting an error.
     unsafe { pg_sys::MarkGUCPrefixReserved(c"outbox".as_ptr()) };
     hooks::install_for_emit();
     // SAFETY: A plain global.
     if unsafe { pg_sys::process_shared_preload_libraries_in_progress } {
-        shared::install();
+        shared_memory::install();
         hooks::install_for_workers();
         // pg_upgrade copies files that must not change, into a cluster where nothing else may use up xids or OIDs.
         // SAFETY: A plain global, set from the command line.
@@ -36,7 +42,7 @@ pub unsafe extern "C-unwind" fn _PG_output_plugin_init(callbacks: *mut pg_sys::O
 #[pg_guard]
 #[unsafe(no_mangle)]
 pub extern "C-unwind" fn outbox_launcher_main(_argument: Datum) {
-    launcher::run(registry().expect("workers start only when the library is preloaded"));
+    launcher::run(Registry::get().expect("workers start only when the library is preloaded"));
 }
 
 #[pg_guard]
@@ -58,7 +64,7 @@ pub extern "C-unwind" fn outbox_decoder_main(argument: Datum) {
 }
 
 fn entry_of(oid: pg_sys::Oid) -> &'static Database {
-    registry().and_then(|registry| registry.database(oid)).unwrap_or_else(|| worker::exit())
+    Registry::get().and_then(|registry| registry.database(oid)).unwrap_or_else(|| worker::exit())
 }
 
 /// Returns bytes, which are laid out like text, so that the id stays in the database's encoding.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use outbox_batch::STATE_PREFIX;
 use rdkafka::admin::{ConfigResource, NewTopic};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::metadata::{Metadata, MetadataTopic};
@@ -11,7 +12,7 @@ use tokio::runtime::Handle;
 use super::Report;
 use super::database::Stream;
 use crate::delivery::Options;
-use crate::kafka::{Admin, Delivery, Probe, STATE_PREFIX, StateTopic, creation_advice, setting};
+use crate::kafka::{Admin, Delivery, Probe, StateTopic, creation_advice, setting};
 
 /// Stands for any aggregate or event type in the topic's template.
 const ANY_TYPE: &str = "DoctorsExample";

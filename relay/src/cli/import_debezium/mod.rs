@@ -6,6 +6,7 @@ mod converter;
 mod plan;
 mod refusals;
 mod router;
+mod tables;
 
 use std::path::PathBuf;
 

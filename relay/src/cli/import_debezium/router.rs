@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use outbox_batch::{BUILT_IN_HEADERS, is_topic_char};
 use serde_json::{Map, Value};
 
-use super::Command;
 use super::config::Config;
 use super::converter::Converter;
 use super::plan::{Plan, literal};
+use super::{Command, tables};
 
 const CLASSES: [&str; 2] = ["io.debezium.transforms.outbox.EventRouter", "EventRouter"];
 
@@ -65,7 +65,7 @@ pub fn import(command: &Command, connector: &Config, worker: &Config, plan: &mut
     let value = Converter::find("value", connector, command.value_converter, worker, plan)?;
     let mut router = Router { connector, prefix, plan, headers: Vec::new(), envelope: Map::new() };
     router.unknown_settings();
-    router.tables(command.outbox_table.as_deref())?;
+    tables::import(command.outbox_table.as_deref(), connector, &router.name("predicate"), router.plan)?;
     router.topic()?;
 
     let id = router.get("table.field.event.id")?.unwrap_or("id".into());
@@ -135,54 +135,6 @@ impl Router<'_> {
                 self.plan.refuse(name, "it is not a known setting of the router; remove it if Debezium ignores it");
             }
         }
-    }
-
-    fn tables(&mut self, given: Option<&str>) -> Result<()> {
-        if let Some(table) = given {
-            self.plan.table = literal(table);
-            return Ok(());
-        }
-        const REMEDY: &str = "name the outbox table with --outbox-table";
-        if self.get("predicate")?.is_some() {
-            self.refuse(
-                "predicate",
-                &format!("the connector may also stream other tables, which it must go on with; {REMEDY}"),
-            );
-        }
-        for name in ["table.exclude.list", "table.blacklist", "schema.exclude.list", "schema.blacklist"] {
-            if self.connector.raw(name).is_some() {
-                self.plan.refuse(name, REMEDY);
-            }
-        }
-        let patterns = [self.connector.list("table.include.list")?, self.connector.list("table.whitelist")?].concat();
-        let is_name =
-            |pattern: &str| pattern.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "._".contains(c));
-        match &patterns[..] {
-            [] => self.plan.refuse("table.include.list", &format!("it is not set; {REMEDY}")),
-            [pattern] if is_name(pattern) => self.plan.table = literal(pattern),
-            _ => {
-                self.schemas(&patterns, REMEDY)?;
-                let patterns: Vec<String> = patterns.iter().map(|pattern| literal(pattern)).collect();
-                self.plan.table = "t".into();
-                self.plan.from = Some(format!("outbox.debezium_tables({}) AS t", patterns.join(", ")));
-            }
-        }
-        Ok(())
-    }
-
-    /// Debezium takes only the tables that are also in a listed schema.
-    fn schemas(&mut self, patterns: &[String], remedy: &str) -> Result<()> {
-        for name in ["schema.include.list", "schema.whitelist"] {
-            let schemas = self.connector.list(name)?;
-            let is_within = |pattern: &String| {
-                let schema = pattern.split_once('.').filter(|_| !pattern.contains('|'));
-                schema.is_some_and(|(schema, _)| schemas.iter().any(|listed| listed == schema.trim_end_matches('\\')))
-            };
-            if !schemas.is_empty() && !patterns.iter().all(is_within) {
-                self.plan.refuse(name, &format!("it may leave out tables of table.include.list; {remedy}"));
-            }
-        }
-        Ok(())
     }
 
     fn topic(&mut self) -> Result<()> {

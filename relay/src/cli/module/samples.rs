@@ -12,6 +12,7 @@ use tokio_postgres::types::ToSql;
 use uuid::Uuid;
 
 use crate::database::Database;
+use crate::event_row::{EVENT_COLUMNS, event_of};
 use crate::text_file::read_text;
 
 #[derive(Deserialize)]
@@ -104,27 +105,11 @@ pub async fn dead_letter(database: &Database, id: &str) -> Result<Entries> {
 }
 
 async fn from_rows(database: &Database, source: &str, parameter: &(dyn ToSql + Sync)) -> Result<Option<Entries>> {
-    let query = format!(
-        "SELECT id, aggregate_type, aggregate_id, event_type, (extract(epoch FROM created_at) * 1000000)::bigint,
-                schema_version::bigint, headers::text, payload::text, payload_bytes
-         FROM {source}"
-    );
+    let query = format!("SELECT {EVENT_COLUMNS} FROM {source}");
     let rows =
         database.connect().await.context("these events need --database-url")?.query(&query, &[parameter]).await?;
     let mut entries = Entries::default();
-    for row in &rows {
-        let json = row.get::<_, Option<&str>>(7).map(|json| Payload::Json(json.as_bytes()));
-        entries.push(&Event {
-            id: row.get(0),
-            aggregate_type: row.get(1),
-            aggregate_id: row.get(2),
-            event_type: row.get(3),
-            created_at: row.get(4),
-            schema_version: row.get(5),
-            headers: row.get(6),
-            payload: json.or(row.get::<_, Option<&[u8]>>(8).map(Payload::Bytes)).unwrap_or(Payload::Tombstone),
-        });
-    }
+    rows.iter().for_each(|row| entries.push(&event_of(row)));
     Ok((!rows.is_empty()).then_some(entries))
 }
 

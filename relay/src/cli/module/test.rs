@@ -24,8 +24,6 @@ use crate::text_file::read_text;
 const TIMING: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
-// Events from a file need no database.
-#[command(mut_arg("database_url", |url| url.required(false).default_value("").hide_default_value(true)))]
 pub struct Test {
     #[command(flatten)]
     source: Source,

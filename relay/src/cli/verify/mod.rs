@@ -101,7 +101,7 @@ impl Verifier<'_> {
 
     fn list_expected(&mut self) -> Result<()> {
         let Command { selection, routing, limits, .. } = self.command;
-        let mut chain = Chain::new(limits, &selection.database, self.runtime.clone())?;
+        let mut chain = Chain::new(limits, &selection.database, self.runtime.clone());
         chain.refresh(0)?;
         let read = format!(
             "SELECT number, {EVENT_COLUMNS} FROM (

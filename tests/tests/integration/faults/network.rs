@@ -21,6 +21,21 @@ impl Network {
         RelayOptions::new(&url, &self.kafka.port.to_string()).args(arguments).spawn()
     }
 
+    /// Emits four events that each take a request of their own, of which the broker will not find the first's topic.
+    async fn turn_first_request_away(&self, aggregate_type: &str) {
+        let topic = self.stack.topic(aggregate_type);
+        self.kafka.set(Link::Delayed(Duration::from_millis(100)));
+        self.kafka.intercept(move |request| {
+            let is_produce = matches!(request, [0, _, _, _, 0, 0, ..]);
+            let name = request.windows(topic.len()).position(|name| is_produce && name == topic.as_bytes())?;
+            request[name] = b'X';
+            Some(Link::Up)
+        });
+        Ledger::create(&self.stack.db).await;
+        let emit = format!("ledger.emit('{aggregate_type}', '1', 'Added', to_json(repeat('x', 600000))::text)");
+        self.stack.db.run(&format!("SELECT {emit} FROM generate_series(1, 4)")).await;
+    }
+
     /// Each fault lasts until the status shows it.
     async fn break_each_link(&self) {
         let writers = writers(&self.stack).await;
@@ -95,22 +110,27 @@ async fn a_commit_succeeds_and_reports_an_error() {
 async fn a_partition_turns_its_first_request_away_and_takes_the_next() {
     let network = Network::start().await;
     let Network { stack, kafka, .. } = &network;
-    Ledger::create(&stack.db).await;
     for delivery in ["exactly-once", "at-least-once"] {
-        // Each of these takes a request of its own.
-        let emit = format!("ledger.emit('{delivery}', '1', 'Added', to_json(repeat('x', 600000))::text)");
-        stack.db.run(&format!("SELECT {emit} FROM generate_series(1, 4)")).await;
-        let topic = stack.topic(delivery);
-        kafka.set(Link::Delayed(Duration::from_millis(100)));
-        kafka.intercept(move |request| {
-            let is_produce = matches!(request, [0, _, _, _, 0, 0, ..]);
-            let name = request.windows(topic.len()).position(|name| is_produce && name == topic.as_bytes())?;
-            request[name] = b'X';
-            Some(Link::Up)
-        });
+        network.turn_first_request_away(delivery).await;
         let relay = network.relay(&["--delivery", delivery]);
         assert_exactly_once(stack).await;
         assert_eq!(kafka.link(), Link::Up, "no request was turned away");
         assert!(relay.terminate().await.success());
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_topic_that_was_made_again_turns_its_first_request_away() {
+    let network = Network::start().await;
+    let Network { stack, kafka, .. } = &network;
+    let (topic, _relay) = (stack.topic("Order"), network.relay(&[]));
+    stack.db.run("SELECT outbox.emit('Order', 1, 'Added', '0')").await;
+    stack.drained().await;
+    stack.kafka.delete_topic(&topic).await;
+    eventually("the topic is gone", async || !stack.kafka.topics().await.contains(&topic)).await;
+    stack.kafka.create_topic(&topic, 6, &[]).await;
+
+    network.turn_first_request_away("Order").await;
+    stack.check(Isolation::ReadCommitted).await.assert_exactly_once();
+    assert_eq!(kafka.link(), Link::Up, "no request was turned away");
 }
