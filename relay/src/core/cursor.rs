@@ -48,6 +48,12 @@ impl Cursor {
         (self.parked, self.round) = stored.map_or((0, None), |stored| (stored.parked.min(position), stored.round));
     }
 
+    /// Whether Kafka's cursor is of a history that was rewound, and so must be replaced before anything is parked.
+    /// A later dead letter would make the database trust it again, and skip the letters that only that history had.
+    pub fn must_replace(&self, stored: Option<&Self>) -> bool {
+        stored.is_some_and(|stored| stored.position > self.position)
+    }
+
     /// Whether this may come from a live relay of another copy of the database.
     pub fn is_foreign_to(&self, own: &Self) -> bool {
         self.server != own.server && self.relay != own.relay

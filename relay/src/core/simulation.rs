@@ -133,6 +133,9 @@ impl World {
         letters.retain(|position, round| position <= acknowledged && (round.is_none() || *round != stored.round));
         letters.values_mut().for_each(|round| *round = None);
         self.cursor.resume(Some(&stored), *acknowledged, None);
+        if self.cursor.must_replace(Some(&stored)) {
+            self.kafka.cursor = Some(self.cursor.to_json());
+        }
         (self.committed, self.calls_left, self.breaker) = (self.cursor.position, usize::MAX, Breaker::new(3));
         self.load_holds();
     }
@@ -295,6 +298,15 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (0..60usize).prop_map(Step::Mend),
         2 => (0..8usize).prop_map(Step::CrashAfter),
     ]
+}
+
+#[test]
+fn a_rewound_historys_cursor_is_not_trusted_after_a_later_dead_letter() {
+    let mut world = World::new(&[(0, Flaw::Refused), (1, Flaw::Refused)]);
+    let deliver = |events| Step::Deliver { events, tried: events };
+    let rewind = [deliver(1), Step::Commit, Step::Mend(0), Step::Rewind];
+    world.run(&[&rewind[..], &[Step::CrashAfter(1), deliver(2)]].concat());
+    world.assert_complete_and_ordered(&world.kafka.committed);
 }
 
 proptest! {

@@ -91,7 +91,7 @@ impl Relay<'_> {
         tracing::info!("delivering the stream {stream} from position {}", cursor.position);
         self.started = true;
         let source = Source::start(fetcher, cursor.position, options.delivery, health, runtime);
-        let pump = Pump {
+        let mut pump = Pump {
             runtime,
             health,
             routing: &options.routing,
@@ -111,6 +111,9 @@ impl Relay<'_> {
             state: &state,
             cursor,
         };
+        if pump.cursor.must_replace(stored.as_ref()) {
+            pump.commit()?;
+        }
         pump.run(source)
     }
 }
