@@ -63,6 +63,7 @@ impl Inbox {
         .await;
         let seconds = began.elapsed().as_secs_f64();
         self.stored += count;
+        assert_eq!(db.one::<i64>("SELECT count(*) FROM outbox.claims").await.cast_unsigned(), self.stored);
         // Every 1,000th id, from the first stored to the last claimed.
         let again =
             format!("SELECT bool_or(outbox.claim('bench', {id})) FROM generate_series(1, {}, 1000) n", self.stored);
